@@ -1,0 +1,70 @@
+"""What scores an answer, and how the scores become a training signal."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_serializer, model_validator
+
+from rlhf.config.section import Location, Section
+
+
+class RewardSource(Section):
+    model: Location | None = None
+    """A reward model: sequence classification, a LoRA adapter of one, or a DeepSpeed-Chat checkpoint."""
+    function: str | Callable[..., Any] | None = None
+    """`file.py:name` or `package.module:name`; from Python, also the function itself."""
+    url: str | None = None
+    """A service that speaks OpenRLHF's remote-reward protocol."""
+    name: str | None = None
+    """In a sum: the part is logged as `reward/NAME`."""
+    weight: float = 1.0
+    """What the score is multiplied by."""
+    label: str | int | None = None
+    """For a model with several labels: the one to reward. The score is its log-odds."""
+    text: Literal["auto", "chat", "plain", "answer"] = "auto"
+    """What a model reads: its chat template, prompt and answer joined, or the answer alone."""
+    append_eos: bool | None = None
+    """End plain text with EOS, as TRL does in training. Default: for causal models with one logit."""
+    max_tokens: int | None = Field(None, ge=4)
+    """The longest text a model reads. Default: its own limit."""
+    timeout: float = Field(60.0, gt=0)
+    """Seconds to wait for a service's reply."""
+    retries: int = Field(4, ge=0)
+    """Further attempts after a failed request."""
+
+    def _kinds(self) -> list[str]:
+        return [kind for kind in ("model", "function", "url", "sum") if getattr(self, kind, None)]
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self._kinds()) != 1:
+            found = " and ".join(self._kinds()) or "none"
+            raise ValueError(f"set one of model, function and url, or list several under sum; found {found}")
+        if self.url and not self.url.startswith(("http://", "https://")):
+            raise ValueError(f"url must start with http:// or https://, not {self.url!r}")
+        return self
+
+    @field_serializer("function")
+    def _function_as_text(self, function: str | Callable[..., Any] | None) -> str | None:
+        if not callable(function):
+            return function
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        code = getattr(function, "__code__", None)
+        return f"{code.co_filename if code else type(function).__module__}:{name}"
+
+
+class RewardConfig(RewardSource):
+    sum: list[RewardSource] = Field(default_factory=list)
+    """Several rewards, each with the keys above, added by weight."""
+    calibrate: bool = True
+    """Measure scores in standard deviations (σ) from the mean of the reference's answers."""
+    clip: float | None = Field(None, gt=0)
+    """A hard limit on the calibrated score. Without one, scores beyond 5σ are compressed."""
+    cutoff_penalty: float | None = Field(None, ge=0)
+    """σ taken from an answer cut off by the length limit. Default: the share the reference finishes."""
+    offload: bool = False
+    """Keep reward models in host memory between uses."""
+
+    @property
+    def sources(self) -> list[RewardSource]:
+        return self.sum or [self]

@@ -1,0 +1,215 @@
+"""Every setting, with its type, default and meaning. `docs/config.md` is generated from these."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from rlhf.config.data import DataConfig, PretrainConfig
+from rlhf.config.reward import RewardConfig
+from rlhf.config.section import Location, Section
+
+FULL_LEARNING_RATE = 1e-5
+LORA_LEARNING_RATE = 2e-4
+
+Schedule = Literal[
+    "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
+]
+
+
+class LearnerConfig(Section):
+    learning_rate: float | None = Field(None, ge=0)
+    """Default: 1e-5, or 2e-4 with LoRA. A critic trained the same way as the actor follows its rate."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decay, on matrices only."""
+    lora_rank: int = Field(0, ge=0)
+    """Train LoRA adapters of this rank; 0 trains every weight."""
+    lora_modules: str | None = None
+    """Adapt only the linear layers whose name contains this text. Default: all but the output head."""
+    zero_stage: int = Field(0, ge=0, le=3)
+    """DeepSpeed's ZeRO stage, under its launcher."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    offload_optimizer: bool = False
+    """Keep the optimizer in host memory (ZeRO stages 1 to 3)."""
+
+
+class ActorConfig(LearnerConfig):
+    model: Location
+    """A causal language model, or a LoRA adapter of one."""
+    ema: bool = False
+    """Also export `actor_ema/`, a moving average of the weights."""
+    ema_decay: float = Field(0.992, ge=0, lt=1)
+    """The share of the average that each update keeps."""
+    special_tokens: list[str] = Field(default_factory=list)
+    """Tokens that fine-tuning added but the saved tokenizer lacks."""
+
+
+class CriticConfig(LearnerConfig):
+    model: Location | None = None
+    """Default: the reward model if it is causal and has the actor's vocabulary, else the actor's trunk."""
+
+
+class ReferenceConfig(Section):
+    model: Location | None = None
+    """Default: the actor as loaded."""
+    offload: bool = False
+    """Keep it in host memory between uses."""
+
+
+class GenerationConfig(Section):
+    max_answer_tokens: int = Field(256, ge=1)
+    """An answer is cut off here."""
+    min_answer_tokens: int | None = Field(None, ge=0)
+    """The floor, in content tokens. Default: a quarter of the reference's median length, at most 8."""
+    temperature: float = Field(1.0, ge=0)
+    """0 is greedy, which needs `guards.enabled: false`."""
+    top_k: int = Field(0, ge=0)
+    """0 is off."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """1 is off."""
+    stop_tokens: list[int | str] = Field(default_factory=list)
+    """More tokens that end an answer, as text or ids."""
+    end_markers: list[str] = Field(default_factory=list)
+    """More spelled-out end markers, which count as no content."""
+
+
+class TrainConfig(Section):
+    steps: int = Field(300, ge=1)
+    """Rollouts to train on."""
+    data_passes: int | None = Field(None, ge=1)
+    """Replaces `steps`: go through the prompts this many times."""
+    stop_after: int | None = Field(None, ge=1)
+    """Finish after this many applied steps, without shortening the schedule."""
+    batch_size: int = Field(8, ge=1)
+    """Answers a step, over all ranks."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass; gradients accumulate over passes. Default: 768 on a CPU, 4096 on a GPU."""
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The compute type. `auto` is fp32 on a CPU, and bf16 on a GPU that has it, else fp16."""
+    schedule: Schedule = "constant_with_warmup"
+    """The learning-rate schedule, as in transformers."""
+    warmup_steps: int = Field(10, ge=0)
+    """Steps over which the learning rate rises."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Gradients are clipped to this norm."""
+    gather_for_rollout: bool | None = None
+    """ZeRO-3: gather a model once a rollout, not once a token. Default: when it fits in free memory."""
+    fast_path: bool = True
+    """Use packed attention for the models that support it."""
+
+
+class PPOConfig(Section):
+    epochs: int = Field(1, ge=1)
+    """Passes over a step's answers."""
+    minibatches: int = Field(1, ge=1)
+    """Updates in each pass."""
+    clip: float = Field(0.2, gt=0)
+    """The clip on the probability ratio."""
+    value_clip: float = Field(0.2, gt=0)
+    """The clip on a value's change."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """GAE's λ."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """The weight of the entropy in the actor's objective."""
+    whiten: bool = True
+    """Whiten advantages over the whole batch."""
+
+
+class KLConfig(Section):
+    coefficient: float = Field(0.1, ge=0)
+    """The penalty for a nat of KL from the reference, in σ of the reward."""
+    target: float | None = Field(6.0, gt=0)
+    """The KL per answer that the coefficient adapts to; null keeps it fixed."""
+    early_stop: float | None = Field(0.05, gt=0)
+    """End a step's updates once the policy has moved this far per token from the one that sampled."""
+
+
+class GuardsConfig(Section):
+    enabled: bool = True
+    """false: still measured and reported, never acted on."""
+    probe_every: int = Field(50, ge=1)
+    """Steps between floor-free health probes. Checkpoints and suspicious steps get one too."""
+    probe_answers: int = Field(64, ge=2)
+    """Answers in a probe, and in the reward's calibration."""
+    max_rollbacks: int = Field(3, ge=0)
+    """Rollbacks before the run stops."""
+
+
+class CheckpointConfig(Section):
+    every: int = Field(50, ge=1)
+    """Steps between checkpoints."""
+    keep: int = Field(2, ge=1)
+    """Recent checkpoints kept, besides the last healthy and the best."""
+
+
+class EvalConfig(Section):
+    every: int = Field(100, ge=0)
+    """Steps between evaluations; 0 evaluates only at the end."""
+    answers: int = Field(64, ge=0)
+    """Answers to held-out prompts in an evaluation; 0 turns evaluation off."""
+
+
+class LogConfig(Section):
+    samples: int = Field(4, ge=0)
+    """Answers of each step written to `samples.jsonl`."""
+    print_answers_every: int = Field(0, ge=0)
+    """Steps between printing those answers; 0 is never."""
+    tensorboard: bool = False
+    """Write TensorBoard scalars."""
+    tensorboard_dir: Location | None = None
+    """Default: `tensorboard/` in the run's folder."""
+    wandb_project: str | None = None
+    """Log to this Weights & Biases project (the `wandb` extra)."""
+
+
+class Config(Section):
+    """A whole run. Sections may be given as dictionaries."""
+
+    output_dir: Location | None = None
+    """Default: a new folder under `runs/`."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the prompt order, the samples and new weights."""
+    actor: ActorConfig
+    critic: CriticConfig = Field(default_factory=CriticConfig)
+    reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
+    reward: RewardConfig
+    data: DataConfig
+    pretrain: PretrainConfig = Field(default_factory=PretrainConfig)
+    generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    ppo: PPOConfig = Field(default_factory=PPOConfig)
+    kl: KLConfig = Field(default_factory=KLConfig)
+    guards: GuardsConfig = Field(default_factory=GuardsConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        generation = self.generation
+        if generation.temperature == 0 and self.guards.enabled:
+            raise ValueError(
+                "generation.temperature 0 is greedy: the actor never tries another token, so it cannot "
+                "learn and ends up empty or repeating itself. Use a temperature above 0"
+            )
+        if (generation.min_answer_tokens or 0) > generation.max_answer_tokens:
+            raise ValueError("generation.min_answer_tokens is above generation.max_answer_tokens; lower it")
+        if self.ppo.minibatches > self.train.batch_size:
+            raise ValueError("ppo.minibatches is above train.batch_size, so one would be empty; lower it")
+        return self
+
+    @property
+    def actor_learning_rate(self) -> float:
+        if self.actor.learning_rate is not None:
+            return self.actor.learning_rate
+        return LORA_LEARNING_RATE if self.actor.lora_rank else FULL_LEARNING_RATE
+
+    @property
+    def critic_learning_rate(self) -> float:
+        if self.critic.learning_rate is not None:
+            return self.critic.learning_rate
+        if bool(self.critic.lora_rank) == bool(self.actor.lora_rank):
+            return self.actor_learning_rate
+        return LORA_LEARNING_RATE if self.critic.lora_rank else FULL_LEARNING_RATE

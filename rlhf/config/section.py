@@ -1,0 +1,32 @@
+"""What every part of the config has in common."""
+
+import difflib
+import os
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+"""A hub id or a local path. Relative paths start at the working directory."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, given: Any) -> Any:
+        if given is None:
+            return {}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0)
+                raise ValueError(f"unknown key '{key}'; did you mean '{nearest[0]}'?")
+        return given

@@ -1,0 +1,1 @@
+"""Files and hub datasets to tokenized prompts, in an order that can be resumed."""

@@ -1,0 +1,1 @@
+"""The collapse, reproduced offline on a tiny model."""

@@ -1,0 +1,1 @@
+"""Detectors (numbers in, findings out) and the policy that turns findings into actions."""

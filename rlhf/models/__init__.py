@@ -1,0 +1,1 @@
+"""Actor, critic, reward and reference models: load, forward, export."""

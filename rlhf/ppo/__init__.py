@@ -1,0 +1,1 @@
+"""The maths of PPO, as functions of tensors and numbers."""

@@ -1,0 +1,1 @@
+"""Models, functions and services that score answers."""
