@@ -1,0 +1,75 @@
+"""Findings in, actions out: warn, tighten, roll back, stop. Loosens again after a healthy stretch."""
+
+from dataclasses import dataclass
+
+from rlhf.guards.findings import Action, Event, Finding
+
+_MAX_TIGHTNESS = 5
+_STEPS_TO_LOOSEN = 25
+_STEPS_TO_FORGIVE = 500
+"""A rollback this long ago no longer counts, so that rare faults do not end a week's run."""
+
+
+@dataclass
+class Policy:
+    max_rollbacks: int
+    tightness: int = 0
+    learning_rate_scale: float = 1.0
+    strikes: int = 0
+    """Unhealthy probes in a row."""
+    rollbacks: int = 0
+    ever_acted: bool = False
+    calm_since: int = 0
+
+    @property
+    def kl_scale(self) -> float:
+        return 2.0**self.tightness
+
+    @property
+    def degenerate_penalty(self) -> float:
+        return 1.0 + self.tightness
+
+    def escalate(self, finding: Finding, *, urgent: bool, healthy_step: int | None) -> list[Event]:
+        """`urgent` marks damage that more training will not undo."""
+        self.strikes += 1
+        self.calm_since = finding.step
+        events = [_event(finding, "warn")] if self.strikes == 1 else []
+        if self.strikes == 1 and not urgent:
+            return events
+        self.ever_acted = True
+        if self.strikes == 2 and not urgent:
+            return [_event(finding, "tighten", self._tighten(0.7))]
+        if healthy_step is None:
+            return [*events, _event(finding, "stop", "No state of this run was healthy.")]
+        if self.rollbacks >= self.max_rollbacks:
+            return [*events, _event(finding, "stop", f"Stopping after {self.rollbacks} rollbacks.")]
+        # One non-finite spell may be a hardware fault; a second is the settings'.
+        if finding.kind != "non_finite" or self.rollbacks:
+            events.append(_event(finding, "tighten", self._tighten(0.1 if urgent else 0.7)))
+        self.rollbacks += 1
+        self.strikes = 0
+        return [*events, _event(finding, "rollback", f"Back to the weights of step {healthy_step}.")]
+
+    def relax(self, step: int) -> None:
+        """Call after a healthy probe."""
+        self.strikes = 0
+        calm = step - self.calm_since
+        if calm >= _STEPS_TO_LOOSEN and (self.tightness or self.learning_rate_scale < 1):
+            self.tightness = max(0, self.tightness - 1)
+            self.learning_rate_scale = min(1.0, 2 * self.learning_rate_scale)
+            self.calm_since = step
+        elif calm >= _STEPS_TO_FORGIVE and self.rollbacks:
+            self.rollbacks -= 1
+            self.calm_since = step
+
+    def _tighten(self, learning_rate_factor: float) -> str:
+        self.tightness = min(_MAX_TIGHTNESS, self.tightness + 1)
+        self.learning_rate_scale *= learning_rate_factor
+        return (
+            f"Now KL penalty ×{self.kl_scale:g}, learning rates ×{self.learning_rate_scale:.2g}, "
+            f"degenerate answers −{self.degenerate_penalty:g}σ."
+        )
+
+
+def _event(finding: Finding, action: Action, outcome: str = "") -> Event:
+    return Event(finding.step, finding.kind, action, f"{finding.message} {outcome}".strip())

@@ -1,0 +1,35 @@
+"""What an answer's text holds, for any script and with no tokenizer."""
+
+import re
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
+
+COMMON_END_MARKERS = ("<|endoftext|>", "</s>", "<|im_end|>")
+INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
+
+# Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces: each character stands for a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+
+
+def words(text: str, markers: Sequence[str] = COMMON_END_MARKERS) -> list[str]:
+    """The words of `text`, less spelled-out end markers and their broken-off tails."""
+    for marker in markers:
+        text = text.replace(marker, " ")
+    found = (word.strip(INVISIBLE) for word in _WORD.findall(text))
+    return [word for word in found if word and not _is_marker_tail(word, markers)]
+
+
+def distinct_share(answer_words: Sequence[str], tokens: Sequence[int] = ()) -> float:
+    """The share of words that are not repeats. Token pairs catch a loop glued into one long word."""
+    return min(_share([word.lower() for word in answer_words]), _share(list(pairwise(tokens))))
+
+
+def _share(items: Sequence[Hashable]) -> float:
+    return len(set(items)) / len(items) if items else 1.0
+
+
+def _is_marker_tail(word: str, markers: Sequence[str]) -> bool:
+    return len(word) > 1 and word.endswith(">") and all(
+        any(piece in marker for marker in markers) for piece in word.split(">")
+    )

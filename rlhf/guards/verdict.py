@@ -1,0 +1,42 @@
+"""Is the actor healthy with no floor? Asks for more answers only while the answer is in doubt."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rlhf.guards import detectors
+from rlhf.guards.findings import Finding
+from rlhf.guards.health import AnswerStats, Health
+
+_CLEAR = 0.85
+"""A state is verified only this far inside every limit, since the probe is itself a sample."""
+_RUINED = 2.5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding]
+    verified: bool = False
+    """Good enough to roll back to. A state near a limit has no findings and is not verified either."""
+    urgent: bool = False
+    health: Health | None = None
+
+
+def judge(
+    rounds: Iterable[tuple[list[AnswerStats], list[AnswerStats]]], step: int, kl_target: float | None
+) -> Verdict:
+    """`rounds` yields answers of the actor and of the reference to the same prompts."""
+    actor: list[AnswerStats] = []
+    reference: list[AnswerStats] = []
+    for more_actor, more_reference in rounds:
+        actor += more_actor
+        reference += more_reference
+        found = detectors.symptoms(Health.of(actor), Health.of(reference), kl_target)
+        surely_ill = any(s.alarming and s.severity - 2 * s.error > 1 for s in found)
+        if surely_ill or all(s.severity <= 0 or s.severity + 2 * s.error < 1 for s in found):
+            break
+    return Verdict(
+        findings=detectors.findings(found, step),
+        verified=all(s.severity <= _CLEAR for s in found),
+        urgent=any(s.kind == "kl_blowup" and s.severity > _RUINED for s in found),
+        health=Health.of(actor),
+    )

@@ -1,0 +1,124 @@
+"""Counts content token by token on the device, so that the floor never waits for the host.
+
+Whitespace and special tokens never count. A *piece* is a token that could be part of a spelled-out end
+marker, such as `end`, `text` or `|>`. A run of pieces counts as ordinary text until it shows itself to
+be a marker, whole or mangled: by holding a marker's bracket, or by gluing six letters together. Every
+other token is *solid*: it counts, and ends the run.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.guards.text import COMMON_END_MARKERS, INVISIBLE
+
+_BRACKETS = frozenset("<|>")
+_GLUED_LETTERS = 6
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text)).lower()
+
+
+class Vocabulary:
+    """What each token is worth, and which ones end an answer."""
+
+    def __init__(
+        self, tokenizer: Any, size: int, end_ids: Collection[int], markers: Sequence[str], device: torch.device
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.size = size
+        self.device = device
+        self.end_ids = sorted(end_ids)
+        known = list(range(min(size, len(tokenizer))))
+        # Embedding rows past the tokenizer's end spell nothing.
+        self._texts: list[str] = tokenizer.batch_decode([[i] for i in known]) + [""] * (size - len(known))
+        ends = [self._texts[i] for i in end_ids if len(self._texts[i]) > 2 and self._texts[i][0] in "<["]
+        self.markers = list(dict.fromkeys([*markers, *ends, *COMMON_END_MARKERS]))
+        self._spelling = " ".join(map(_letters, self.markers))
+        special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special |= {*tokenizer.all_special_ids, *end_ids}
+        spaced = {i for token, i in tokenizer.get_vocab().items() if token.startswith("▁")}
+        traits = [
+            self._traits("" if i in special else " " * (i in spaced) + text) for i, text in enumerate(self._texts)
+        ]
+        self.traits = torch.tensor(traits, device=device)  # [vocabulary, 6]
+        self.solid = self.traits[:, 0].bool()
+        self.is_end = torch.zeros(size, dtype=torch.bool, device=device)
+        self.is_end[self.end_ids] = True
+
+    def openers(self, marker: str) -> list[int]:
+        """The tokens that start to spell `marker`, such as `<` and `.<`."""
+        starts = tuple(marker[:length] for length in range(1, len(marker) + 1))
+        return [i for i, text in enumerate(self._texts) if text.endswith(starts)]
+
+    def text(self, prompt: list[int], answer: list[int]) -> str:
+        """Decoded after the prompt's tail, since some tokenizers drop a text's leading space."""
+        known = [i for i in answer if self._texts[i] and i not in self.end_ids]
+        before, whole = self.tokenizer.batch_decode([prompt[-4:], prompt[-4:] + known], skip_special_tokens=True)
+        if whole.startswith(before):
+            return str(whole[len(before) :])
+        return str(self.tokenizer.decode(known, skip_special_tokens=True))
+
+    def _traits(self, text: str) -> tuple[int, ...]:
+        """Solid, piece, punctuation, brackets, letters, and whether it is glued to the token before."""
+        core = text.strip().strip(INVISIBLE)
+        letters = _letters(core)
+        if not core:
+            return 0, 0, 0, 0, 0, 0
+        brackets = sum(character in _BRACKETS for character in core)
+        if any(marker in core for marker in self.markers):
+            return 0, 1, 0, 2, 0, 0
+        if not letters and not brackets:
+            return (0, 0, 1, 0, 0, 1) if core.isascii() else (1, 0, 0, 0, 0, 0)
+        if letters not in self._spelling:
+            return 1, 0, 0, 0, 0, 0
+        return 0, 1, 0, brackets, len(letters), int(not text[0].isspace())
+
+
+@dataclass
+class ContentCounter:
+    """One column for each answer being sampled."""
+
+    vocabulary: Vocabulary
+    state: Tensor  # [6, answers]: settled content, settled marker tokens, and the open run's figures
+
+    @classmethod
+    def start(cls, vocabulary: Vocabulary, answers: int) -> "ContentCounter":
+        return cls(vocabulary, torch.zeros(6, answers, dtype=torch.long, device=vocabulary.device))
+
+    @property
+    def settled(self) -> Tensor:
+        """Content that no later token can take back."""
+        return self.state[0]
+
+    @property
+    def content(self) -> Tensor:
+        settled, _, run, _, _, is_marker = self.state
+        return settled + run * (1 - is_marker)
+
+    @property
+    def marker_tokens(self) -> Tensor:
+        _, markers, run, _, _, is_marker = self.state
+        return markers + run * is_marker
+
+    def push(self, tokens: Tensor) -> None:
+        settled, markers, run, brackets, letters, is_marker = self.state
+        solid, piece, punctuation, new_brackets, new_letters, glued = self.vocabulary.traits[tokens].T
+        # Punctuation is content, except as filler between the pieces of a marker.
+        closes = solid + punctuation * (1 - is_marker)
+        settled = settled + closes * (1 + run * (1 - is_marker))
+        markers = markers + closes * run * is_marker
+        stays = 1 - closes
+        run = stays * (run + piece + punctuation)
+        brackets = stays * (brackets + new_brackets)
+        letters = stays * (letters * glued + new_letters)
+        # One bracket alone is `a < b`.
+        spelled = ((brackets > 0) & (brackets + run > 2)) | ((letters >= _GLUED_LETTERS) & (run > 1))
+        self.state = torch.stack([settled, markers, run, brackets, letters, stays * (is_marker | spelled)])
+
+    def keep(self, rows: Tensor) -> None:
+        self.state = self.state[:, rows]

@@ -1,0 +1,100 @@
+"""The one definition of the distribution over the next token, for sampling, actor and reference alike."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.config.schema import GenerationConfig
+from rlhf.rollout.floor import BLOCKED, Floor
+
+_SURE = 1 - 1e-6
+
+
+@dataclass(frozen=True)
+class Draw:
+    tokens: Tensor  # [answers]
+    logprobs: Tensor
+    entropy: Tensor
+    end_probability: Tensor
+    """Of ending here, had the floor not blocked it."""
+    kept: Tensor | None  # [answers, vocabulary / 8]
+    """The tokens that top-k and top-p left, as bits. Recomputing them later could flip a near tie."""
+
+
+@dataclass(frozen=True)
+class Distribution:
+    settings: GenerationConfig
+    floor: Floor
+
+    def draw(self, logits: Tensor, levels: Tensor, uniforms: Tensor) -> Draw:
+        """Sample by inverse CDF, so that an answer depends on its own random numbers alone."""
+        logits = self._tempered(logits)
+        end_probability = torch.zeros_like(uniforms)
+        if self.floor.tokens:
+            end_probability = logits.softmax(-1)[:, self.floor.ending_ids].sum(-1) * (levels > 0)
+            logits = logits + self.floor.bias[levels]
+        kept = self._truncation(logits)
+        if kept is not None:
+            logits = logits.masked_fill(~kept, BLOCKED)
+        logprobs = logits.log_softmax(-1)
+        probabilities = logprobs.exp()
+        tokens = likeliest = logits.max(-1, keepdim=True).indices
+        if self.settings.temperature > 0:
+            cumulative = probabilities.cumsum(-1)
+            tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+            tokens = tokens.clamp(max=logits.shape[1] - 1)
+            # Rounding in the sum can land on a blocked token.
+            tokens = torch.where(probabilities.gather(1, tokens) > 0, tokens, likeliest)
+        return Draw(
+            tokens=tokens[:, 0],
+            logprobs=logprobs.gather(1, tokens)[:, 0],
+            entropy=-(probabilities * logprobs).sum(-1),
+            end_probability=end_probability,
+            kept=None if kept is None else _pack_bits(kept),
+        )
+
+    def logprobs(self, logits: Tensor, levels: Tensor, kept: Tensor | None) -> Tensor:
+        """[tokens, vocabulary], renormalised over what the sampler was allowed to choose."""
+        logits = self._tempered(logits)
+        if self.floor.tokens:
+            logits = logits + self.floor.bias[levels]
+        if kept is not None:
+            logits = logits.masked_fill(~_unpack_bits(kept, logits.shape[1]), BLOCKED)
+        return logits.log_softmax(-1)
+
+    def end_logits(self, logits: Tensor) -> Tensor:
+        """The log-odds of ending, with no floor."""
+        logits = self._tempered(logits)
+        return logits[:, self.floor.ending_ids].logsumexp(-1) - (logits + self.floor.bias[1]).logsumexp(-1)
+
+    def _tempered(self, logits: Tensor) -> Tensor:
+        temperature = self.settings.temperature
+        return logits.float() if temperature in (0, 1) else logits.float() / temperature
+
+    def _truncation(self, logits: Tensor) -> Tensor | None:
+        top_k, top_p = self.settings.top_k, self.settings.top_p
+        if not top_k and top_p == 1:
+            return None
+        best, order = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+        probabilities = best.softmax(-1)
+        within = probabilities.cumsum(-1) - probabilities < (top_p if top_p < 1 else 2)
+        return torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, within)
+
+
+def early_end(end_probabilities: Tensor) -> Tensor:
+    """The chance of ending at any of these positions (the last dimension)."""
+    return -torch.log1p(-end_probabilities.clamp(max=_SURE)).sum(-1).expm1()
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def _pack_bits(mask: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(mask, (0, -mask.shape[1] % 8))
+    return (padded.unflatten(1, (-1, 8)) * _bit_values(mask.device)).sum(-1, dtype=torch.uint8)
+
+
+def _unpack_bits(bits: Tensor, width: int) -> Tensor:
+    return (bits[..., None] & _bit_values(bits.device)).bool().flatten(1)[:, :width]
