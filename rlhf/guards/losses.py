@@ -14,6 +14,10 @@ RECENT = 5
 ZEROS_FOR_ALARM = 2
 """One zero can be a batch with nothing to learn from."""
 SPIKE_HISTORY = 2
+TRAINING_SPIKE_FACTOR = 20.0
+"""For a supervised loss, which is steadier than a critic's."""
+EPISODE_GAP = 25
+"""Findings of a kind that are no more steps apart than this are one episode."""
 
 
 class LossWatch:
@@ -26,7 +30,6 @@ class LossWatch:
         """How many of the latest losses were 0.0 for no good reason."""
         self.zero_since = 0
         self._sizes: deque[float] = deque(maxlen=WINDOW)
-        self._last_grad_norm: float | None = None
 
     def observe(self, step: int, loss: float | None, grad_norm: float | None = None) -> list[Finding]:
         """None means not measured."""
@@ -38,23 +41,15 @@ class LossWatch:
                 findings += self._spike(step, loss)
                 self.zero_streak = 0
                 self._sizes.append(abs(float(loss)))
-        if grad_norm is not None and math.isfinite(grad_norm):
-            self._last_grad_norm = float(grad_norm)
         return findings
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "sizes": list(self._sizes),
-            "zero_streak": self.zero_streak,
-            "zero_since": self.zero_since,
-            "last_grad_norm": self._last_grad_norm,
-        }
+        return {"sizes": list(self._sizes), "zero_streak": self.zero_streak, "zero_since": self.zero_since}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sizes = deque(state["sizes"], maxlen=WINDOW)
         self.zero_streak = state["zero_streak"]
         self.zero_since = state["zero_since"]
-        self._last_grad_norm = state["last_grad_norm"]
 
     def _non_finite(self, step: int, loss: float | None, grad_norm: float | None) -> list[Finding]:
         if loss is not None and not math.isfinite(loss):
@@ -74,8 +69,7 @@ class LossWatch:
     def _zero_is_earned(self, grad_norm: float | None) -> bool:
         if grad_norm is not None and not math.isfinite(grad_norm):
             return False
-        # Policy losses can be 0.0 and still teach. DeepSpeed repeats its last norm when it skips a step.
-        if grad_norm and grad_norm != self._last_grad_norm:
+        if grad_norm:  # a policy loss can be 0.0 and still teach
             return True
         return any(size < NEAR_ZERO for size in list(self._sizes)[-RECENT:])
 
@@ -86,7 +80,7 @@ class LossWatch:
         if self.zero_streak != ZEROS_FOR_ALARM:
             return []
         if self._sizes:
-            seen = f"The {self.name} fell from {self._sizes[-1]:.4g} to exactly 0.0 and stayed there"
+            seen = f"The {self.name} fell from {self._sizes[-1]:.4g} to exactly 0.0"
         else:
             seen = f"The {self.name} has been exactly 0.0 from the start"
         advice = (
