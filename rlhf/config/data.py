@@ -1,21 +1,52 @@
 """Where the prompts and the pre-training text come from."""
 
-from typing import Literal
+import math
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, field_validator
 
 from rlhf.config.section import Location, Section
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"'{name}' is not an encoding; write one such as utf-8 or cp1252") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+class SourceConfig(Section):
+    """One of several blended sources. A key that it leaves out comes from the `data` section."""
+
+    path: Location
+    """A file, a folder or a hub id."""
+    name: str | None = None
+    """The config name of a hub dataset."""
+    split: str | None = None
+    """The split of a hub dataset or folder."""
+    column: str | None = None
+    """The column that holds the prompts."""
+    encoding: Encoding | None = None
+    """The encoding of a text file."""
+    weight: float = Field(1.0, gt=0, le=1000)
+    """How often each of its prompts comes up in one pass over the blend."""
+
+
 class DataConfig(Section):
-    path: Location | list[Location]
-    """A file, a folder or a hub id; or a list of them, blended."""
+    path: Location | list[Location | SourceConfig]
+    """A file, a folder or a hub id; or a list of them, blended, each with its own settings if needed."""
     name: str | None = None
     """The config name of a hub dataset."""
     split: str | None = None
     """The split of a hub dataset or saved folder. Default: `train`, or the only one."""
     column: str | None = None
     """The column that holds the prompts. Default: recognised by name."""
+    encoding: Encoding | None = None
+    """The encoding of a text file that has no byte-order mark. Default: UTF-8, or a Windows code page."""
     max_prompt_tokens: int = Field(256, ge=1)
     """The longest prompt, chat template included."""
     overlong: Literal["drop", "shorten"] = "drop"
@@ -27,11 +58,54 @@ class DataConfig(Section):
     deepspeed_chat_split: str | None = None
     """Shares such as `2,4,4`: use only the rows that DeepSpeed-Chat gives its third step."""
 
+    @field_validator("path", mode="before")
+    @classmethod
+    def _read_sources(cls, given: Any) -> Any:
+        """Validated ahead of the union, which would report one mistake once for each alternative."""
+        if isinstance(given, dict):
+            given = [given]
+        if not isinstance(given, list):
+            return given
+        if not given:
+            raise ValueError("the list is empty; name a file, a folder or a hub id")
+        return [SourceConfig.model_validate(item) if isinstance(item, dict) else item for item in given]
+
+    @field_validator("deepspeed_chat_split", mode="before")
+    @classmethod
+    def _three_shares(cls, given: Any) -> str | None:
+        if given is None:
+            return None
+        text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
+        try:
+            shares = [float(share) for share in text.split(",")]
+        except ValueError:
+            shares = []
+        if len(shares) != 3 or not all(0 <= share < math.inf for share in shares) or shares[2] == 0:
+            raise ValueError(f"'{text}' must be three shares such as 2,4,4, with the third above 0")
+        return text
+
+    def sources(self) -> list[SourceConfig]:
+        shared = self.model_dump(include={"name", "split", "column", "encoding"})
+        own = (
+            {"path": item} if isinstance(item, str) else item.model_dump(exclude_none=True)
+            for item in (self.path if isinstance(self.path, list) else [self.path])
+        )
+        return [SourceConfig(**(shared | settings)) for settings in own]
+
 
 class PretrainConfig(Section):
     path: Location | None = None
     """Text for a language-model loss mixed into each actor update: a file, a folder or a hub id."""
     name: str | None = None
     """The config name of a hub dataset."""
+    split: str | None = None
+    """The split of a hub dataset or folder. Default: `train`, or the only one."""
+    column: str | None = None
+    """The column that holds the text. Default: `text`."""
+    encoding: Encoding | None = None
+    """The encoding of a text file that has no byte-order mark."""
     coefficient: float = Field(1.0, ge=0)
     """The weight of that loss."""
+
+    def source(self) -> SourceConfig:
+        return SourceConfig(**self.model_dump(include={"path", "name", "split", "column", "encoding"}))

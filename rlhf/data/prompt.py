@@ -5,6 +5,9 @@ from typing import Any
 
 Message = dict[str, str]  # role and content
 
+HUMAN_CUE = "\n\nHuman:"
+ASSISTANT_CUE = "\n\nAssistant:"
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -22,4 +25,4 @@ def transcript(messages: list[Message]) -> str:
     """A conversation for a tokenizer with no chat template, in the dialogue format of HH-RLHF."""
     speakers = {"user": "Human", "assistant": "Assistant"}
     turns = (f"\n\n{speakers.get(m['role'], m['role'].capitalize())}: {m['content']}" for m in messages)
-    return "".join(turns) + "\n\nAssistant:"
+    return "".join(turns) + ASSISTANT_CUE

@@ -1,0 +1,79 @@
+"""Rows from one local file, in whichever format it is."""
+
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rlhf.data.columns import plain_name
+from rlhf.data.json_rows import json_rows
+from rlhf.data.rows import Notes, Row
+from rlhf.data.table_rows import table_rows
+from rlhf.data.text_file import TextFile, open_bytes
+from rlhf.errors import InputError, first_line
+
+_FORMATS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_COMPRESSED = (".gz", ".bz2", ".xz")
+
+
+def named_format(path: Path) -> str | None:
+    name = Path(path.stem) if path.suffix.lower() in _COMPRESSED else path
+    return _FORMATS.get(name.suffix.lower())
+
+
+def file_rows(path: Path, wanted: Collection[str], encoding: str | None, notes: Notes) -> Iterator[Row]:
+    """`wanted` names the columns looked for. A line of plain text comes as a row with the first of them."""
+    with open_bytes(path) as raw:
+        is_parquet = raw.read(5) == b"PAR1\x15"
+    if is_parquet or named_format(path) == "parquet":
+        return _parquet_rows(path)
+    file = TextFile(path, encoding, notes)
+    kind = named_format(path)
+    if kind not in ("json", "table"):
+        kind = _format_of_content(file, wanted)
+    if kind == "json":
+        return json_rows(file)
+    if kind == "table":
+        return table_rows(file, wanted, notes)
+    return _line_rows(file, next(iter(wanted)))
+
+
+def _format_of_content(file: TextFile, wanted: Collection[str]) -> str:
+    """A .txt file may be JSON, or a table: that is the name Excel gives its tab-separated export."""
+    first = next((line.strip() for line in file.lines() if line.strip()), "")
+    if first in ("[", "{", "[{") or _is_json_rows(first):
+        return "json"
+    cells = max((first.split(delimiter) for delimiter in "\t,;"), key=len)
+    is_header = "\t" in first or all(len(cell.split()) <= 1 and cell == cell.strip() for cell in cells)
+    return "table" if is_header and any(plain_name(cell.strip('"')) in wanted for cell in cells) else "text"
+
+
+def _is_json_rows(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _line_rows(file: TextFile, column: str) -> Iterator[Row]:
+    for number, line in enumerate(file.lines(), 1):
+        file.check_row_size(len(line), number)
+        if line.strip():
+            yield Row(file.place(number), {column: line.removesuffix("\n")})
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as raw:
+            batches = pyarrow.parquet.ParquetFile(raw).iter_batches(1024, use_threads=False)
+            for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield Row(f"{path}, row {number}", values)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)} Export it again.") from None
