@@ -68,7 +68,9 @@ def test_wandb_records_a_run_offline(tmp_path, monkeypatch):
     for folder in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / folder))
     wandb = pytest.importorskip("wandb")
-    trackers = Trackers(LogConfig(wandb_project="ppo"), tmp_path, {"seed": 7}, 0)
+    settings = {"seed": 7, "sum": [{"url": "http://me:hunter2@127.0.0.1/score?key=hunter2"}]}
+    trackers = Trackers(LogConfig(wandb_project="ppo"), tmp_path, settings, 0)
+    assert wandb.run.config["sum"] == [{"url": "http://127.0.0.1/score"}]
     trackers.log({"step": 2, "reward": 0.5})
     trackers.log({"step": 1, "reward": 0.8125, "kl": None})
     assert (wandb.run.project, wandb.run.config["seed"]) == ("ppo", 7)
