@@ -55,14 +55,14 @@ class LossWatch:
         if loss is not None and not math.isfinite(loss):
             seen = f"The {self.name} is {loss}"
         elif grad_norm is not None and not math.isfinite(grad_norm):
-            seen = f"The gradient norm of the {self.name} is {grad_norm}"
+            seen = f"The gradient norm is {grad_norm}"
             if loss is not None:
-                seen += f", at a value of {loss:.4g}"
+                seen += f" while the {self.name} is {loss:.4g}"
         else:
             return []
         advice = (
-            "Likely cause: overflow in fp16, or too high a learning rate. Keep trainable weights in fp32, "
-            "compute in bf16 or fp32, and lower the learning rate."
+            "Likely cause: overflow, most often in fp16, or too high a learning rate. Keep trainable weights "
+            "in fp32, compute in bf16 or fp32, and lower the learning rate."
         )
         return [Finding("non_finite", step, f"{seen}. {advice}")]
 

@@ -1,65 +1,62 @@
 """What is known about a run once its log has been read and judged."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from rlhf.guards.findings import Event, Finding
-
-
-@dataclass(frozen=True)
-class Row:
-    step: int
-    values: dict[str, float]
-    """A figure that was not measured is absent; one logged as NaN is NaN."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    step: int
-    prompt: str
-    answer: str
-    reward: float | None = None
+from rlhf.guards.findings import Finding
+from rlhf.report.log import Log
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    path: Path
-    source: str
-    """The kind of log, in words."""
-    rows: list[Row]
+    log: Log
     findings: list[Finding]
+    """At most one for each kind and episode, in order of step."""
     degenerate: bool
-    summary: str
-    """The verdict's reason, in a sentence or two."""
-    status: str | None = None
-    """How one of our runs ended; None while it runs, and for other trainers."""
-    step_name: str = "step"
-    """What `step` counts: not every log gives its steps."""
-    events: list[Event] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    reference: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    """What could not be read or judged."""
 
     @property
     def verdict(self) -> str:
         if self.degenerate:
             return "degenerate"
-        if not self.rows and not self.samples:
-            return "no steps yet"
+        if self.log.ending and self.log.ending.status == "interrupted":
+            return "interrupted"
+        if not self.log.rows:
+            return "no steps logged"
         return "healthy, with findings" if self.findings else "healthy"
 
+    @property
+    def tone(self) -> str:
+        return {"degenerate": "red", "healthy": "green"}.get(self.verdict, "yellow")
+
+    @property
+    def summary(self) -> str:
+        """The verdict's reason, in a sentence or two."""
+        log = self.log
+        if log.ending and log.ending.message:
+            return log.ending.message
+        if not log.rows:
+            return "There is nothing to judge yet."
+        span = f"up to {log.step_name} {log.rows[-1].step:,}"
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
+        if self.degenerate and not kinds:
+            return (
+                "The run did not end healthy." if log.ending else "The latest floor-free probe was unhealthy."
+            )
+        if not kinds:
+            return f"Nothing is wrong in the log, {span}."
+        return f"The log shows {kinds}, {span}." + ("" if self.degenerate else " The run went on from there.")
+
     def as_json(self) -> dict[str, Any]:
+        log = self.log
         return {
-            "path": str(self.path),
-            "source": self.source,
+            "path": str(log.path),
+            "source": log.source,
             "verdict": self.verdict,
             "degenerate": self.degenerate,
             "summary": self.summary,
-            "status": self.status,
-            "step_name": self.step_name,
-            "last_step": self.rows[-1].step if self.rows else None,
+            "status": log.ending.status if log.ending else None,
+            "step_name": log.step_name,
+            "last_step": log.rows[-1].step if log.rows else None,
             "findings": [asdict(finding) for finding in self.findings],
-            "notes": self.notes,
+            "notes": log.notes,
         }

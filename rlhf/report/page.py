@@ -1,10 +1,107 @@
 """The diagnosis as one self-contained HTML page."""
 
-from html import escape
+import contextlib
+import os
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from rlhf.errors import StorageError, first_line
+from rlhf.report import charts
 from rlhf.report.diagnosis import Diagnosis
+from rlhf.report.log import Log, Sample
+from rlhf.report.terminal import printable
+
+MAX_LISTED = 200
+SAMPLE_STEPS = 10
+SAMPLES_A_STEP = 4
+PROMPT_CHARACTERS = 240
+ANSWER_CHARACTERS = 700
+TREND_ROWS = 10
+TRENDS = {"reward": "Reward", "kl": "KL", "answer_tokens": "Answer tokens", "loss": "Loss"}
+
+Item = TypeVar("Item")
 
 
 def write_page(diagnosis: Diagnosis, destination: Path) -> None:
-    destination.write_text(f"<!doctype html><p>{escape(diagnosis.summary)}</p>", encoding="utf-8")
+    page = _render(diagnosis)
+    draft = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(page, encoding="utf-8")
+        draft.replace(destination)
+    except OSError as error:
+        raise StorageError(
+            f"{destination} cannot be written: {error.strerror or first_line(error)}"
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _render(diagnosis: Diagnosis) -> str:
+    environment = Environment(
+        loader=PackageLoader("rlhf.report", ""),
+        autoescape=True,
+        finalize=_inert,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"head": _head, "tail": _tail}
+    log = diagnosis.log
+    return environment.get_template("page.html.j2").render(
+        diagnosis=diagnosis,
+        log=log,
+        name=log.path.resolve().name,
+        facts=_facts(log),
+        findings=_ends(diagnosis.findings),
+        charts=charts.build_charts(diagnosis),
+        frame=charts,
+        events=_ends(log.events),
+        samples=_over_time(log.samples),
+    )
+
+
+def _inert(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _head(answer: str) -> str:
+    return answer if len(answer) <= ANSWER_CHARACTERS else f"{answer[:ANSWER_CHARACTERS]}…"
+
+
+def _tail(prompt: str) -> str:
+    """The end of a dialogue is what was answered."""
+    return prompt if len(prompt) <= PROMPT_CHARACTERS else f"…{prompt[-PROMPT_CHARACTERS:]}"
+
+
+def _ends(items: Sequence[Item]) -> Sequence[Item]:
+    return items if len(items) <= MAX_LISTED else [*items[: MAX_LISTED // 2], *items[-MAX_LISTED // 2 :]]
+
+
+def _over_time(samples: Sequence[Sample]) -> list[Sample]:
+    steps = [list(same) for _, same in groupby(samples, lambda sample: sample.step)]
+    places = {place * (len(steps) - 1) // (SAMPLE_STEPS - 1) for place in range(SAMPLE_STEPS)}
+    return [sample for place in sorted(places) if steps for sample in steps[place][:SAMPLES_A_STEP]]
+
+
+def _facts(log: Log) -> list[tuple[str, str]]:
+    facts = [(f"Last {log.step_name}", f"{log.rows[-1].step:,}")] if log.rows else []
+    if log.ending:
+        facts.append(("Status", log.ending.status))
+        if log.ending.exported_step is not None:
+            facts.append(("Exported step", f"{log.ending.exported_step:,}"))
+    size = min(TREND_ROWS, len(log.rows) // 10 + 1)
+    for name, label in TRENDS.items():
+        first, last = (
+            [row.values[name] for row in rows if name in row.values]
+            for rows in (log.rows[:size], log.rows[-size:])
+        )
+        if first and last:
+            change = [f"{sum(values) / len(values):.3g}" for values in (first, last)]
+            facts.append((label, " → ".join(change) if len(log.rows) > 1 else change[0]))
+    return facts

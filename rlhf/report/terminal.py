@@ -20,18 +20,18 @@ def printable(text: str) -> str:
 
 def print_verdict(diagnosis: Diagnosis, console: Console) -> None:
     # A Text is never parsed for markup or emoji codes.
-    colour = "red" if diagnosis.degenerate else "yellow" if diagnosis.findings else "green"
+    log, colour = diagnosis.log, diagnosis.tone
     verdict = (f"{diagnosis.verdict.capitalize()}. ", f"bold {colour}")
     console.print(Text.assemble(verdict, printable(diagnosis.summary)))
-    console.print(Text(printable(f"{diagnosis.source}: {diagnosis.path}"), "dim"), soft_wrap=True)
+    console.print(Text(printable(f"{log.source}: {log.path}"), "dim"), soft_wrap=True)
     for finding in diagnosis.findings[:MAX_FINDINGS]:
         console.print()
         kind = (printable(finding.kind), f"bold {colour}")
-        console.print(Text.assemble(kind, f" at {diagnosis.step_name} {finding.step}"))
+        console.print(Text.assemble(kind, f" at {log.step_name} {finding.step}"))
         console.print(Padding.indent(Text(printable(finding.message)), 2))
     if (hidden := len(diagnosis.findings) - MAX_FINDINGS) > 0:
         console.print(Text(f"\n{hidden} more findings are listed by --json.", "dim"))
-    if diagnosis.notes:
+    if log.notes:
         console.print()
-    for note in diagnosis.notes:
+    for note in log.notes:
         console.print(Text(printable(note), "dim"))

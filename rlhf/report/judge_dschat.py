@@ -1,0 +1,120 @@
+"""Judges a DeepSpeed-Chat log, and gives advice in that trainer's own terms."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+from rlhf.guards import detectors
+from rlhf.guards.findings import Finding
+from rlhf.guards.health import AnswerStats, Figure, Health
+from rlhf.guards.losses import LossWatch
+from rlhf.guards.text import distinct_share, words
+from rlhf.report.episodes import Alarm, Episode, window_ends, window_episodes
+from rlhf.report.judge_losses import loss_episodes
+from rlhf.report.log import Log, Row
+
+REWARD_CLIP = 5.0
+FAR_OUTSIDE = 1.5 * REWARD_CLIP
+STEPS = 10
+ANSWERS = 32
+ANY_CHAT_MODEL = Health(length=Figure(20.0), median_length=20.0, empty=Figure(0.1), distinct=Figure(0.5))
+"""A low bar for answers, since a log may begin after the damage."""
+
+RECENTRE = "Subtract the reward model's mean score before the clip (`rlhf train` calibrates it for you)"
+CLIPPED_CAUSE = (
+    "Likely cause: the reward is outside DeepSpeed-Chat's clip of ±5, so every answer earns the same and "
+    f"ending at once pays the least KL. {RECENTRE}, sample rather than decode greedily, and restart from "
+    "before the collapse. A minimum length alone does not cure it."
+)
+OTHER_CAUSE = (
+    "Likely cause: the reward pays for ending early, or the learning rate is too high. Probe the reward with "
+    "`rlhf check`, lower --actor_learning_rate, and restart from before the collapse."
+)
+
+
+def judge_dschat_log(log: Log) -> list[Episode]:
+    alarms: list[Alarm] = []
+    for end in window_ends(len(log.rows), STEPS):
+        alarms += [(end, finding) for finding in _step_findings(log.rows[max(0, end - STEPS) : end])]
+    episodes = window_episodes(alarms, len(log.rows), STEPS)
+    clipped = any(episode.finding.kind == "reward_saturation" for episode in episodes)
+    losses = loss_episodes(log, "critic_loss", LossWatch("critic's loss"))
+    return _answer_episodes(log, CLIPPED_CAUSE if clipped else OTHER_CAUSE) + episodes + losses
+
+
+def with_answer_figures(log: Log) -> Log:
+    """Adds the length and empty share of the printed answers to the rows, for the plots."""
+    lengths: dict[int, list[int]] = defaultdict(list)
+    for sample in log.samples:
+        lengths[sample.step].append(len(words(sample.answer)))
+    figures = {
+        step: {"answer_words": fmean(counts), "empty_share": counts.count(0) / len(counts)}
+        for step, counts in lengths.items()
+    }
+    rows = [Row(row.step, row.values | figures.pop(row.step, {})) for row in log.rows]
+    rows += [Row(step, values) for step, values in figures.items()]
+    return replace(log, rows=sorted(rows, key=lambda row: row.step))
+
+
+def _step_findings(rows: Sequence[Row]) -> list[Finding]:
+    step = rows[-1].step
+    rewards, critic_losses = (
+        [row.values[name] for row in rows if math.isfinite(row.values.get(name, math.nan))]
+        for name in ("reward", "critic_loss")
+    )
+    found = [
+        replace(finding, message=finding.message.replace("critic.learning_rate", "--critic_learning_rate"))
+        for finding in detectors.diverging_critic(critic_losses, step)
+    ]
+    if rewards and min(map(abs, rewards)) > REWARD_CLIP and abs(median(rewards)) > FAR_OUTSIDE:
+        message = (
+            f"The mean reward is {median(rewards):.4g}, far outside DeepSpeed-Chat's clip of ±5, so answers "
+            "all earn the same and there is nothing to learn from. Likely cause: a preference loss leaves "
+            f"the reward model's offset free. {RECENTRE}, and shift the critic alike."
+        )
+        found.append(Finding("reward_saturation", step, message))
+    return found
+
+
+def _answer_episodes(log: Log, collapse_cause: str) -> list[Episode]:
+    answers = [_stats(sample.answer) for sample in log.samples]
+    size = min(ANSWERS, max(4, len(answers) // 3))
+    start = Health.of(answers[:size]) if len(answers) >= 2 * size else None
+    alarms: list[Alarm] = []
+    for end in window_ends(len(answers), size):
+        recent, step = answers[max(0, end - size) : end], log.samples[end - 1].step
+        health = Health.of(recent)
+        # Short answers alone may be what the task asks for.
+        anyone = ANY_CHAT_MODEL if health.empty.mean >= 0.5 else replace(ANY_CHAT_MODEL, median_length=0)
+        references = [anyone, start] if start else [anyone]
+        kinds = {found.kind for usual in references for found in detectors.detect(health, usual, step)}
+        if "eos_collapse" in kinds:
+            seen = _collapse_seen(health, len(recent), start)
+            alarms.append((end, Finding("eos_collapse", step, f"{seen}. {collapse_cause}")))
+        elif "repetition" in kinds:
+            alarms.append((end, Finding("repetition", step, _repetition_message(health))))
+    return window_episodes(alarms, len(answers), size)
+
+
+def _stats(answer: str) -> AnswerStats:
+    content = words(answer)
+    fingerprint = hash(tuple(content)) if len(content) > 1 else None  # one word for all is shrinking
+    return AnswerStats(len(content), distinct=distinct_share(content), fingerprint=fingerprint)
+
+
+def _collapse_seen(health: Health, count: int, start: Health | None) -> str:
+    seen = (
+        f"{health.empty.mean * count:.0f} of {count} printed answers are empty or only an end marker, and "
+        f"the mean length is {health.length.mean:.1f} words"
+    )
+    return f"{seen} ({start.length.mean:.1f} at the start of the log)" if start else seen
+
+
+def _repetition_message(health: Health) -> str:
+    return (
+        f"{health.distinct.mean:.0%} of the words in a printed answer are distinct, and "
+        f"{health.commonest.mean:.0%} of answers copy another. Likely cause: greedy rollouts, or a phrase "
+        "that the reward overpays. Sample rather than decode greedily, and raise the KL coefficient."
+    )

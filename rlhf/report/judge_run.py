@@ -1,0 +1,121 @@
+"""Judges one of our runs: by its guards' record where there is one, else by its metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlhf.guards import detectors
+from rlhf.guards.findings import Event, Finding
+from rlhf.guards.health import Figure, Health
+from rlhf.guards.losses import LossWatch
+from rlhf.report.episodes import Alarm, Episode, group, window_ends, window_episodes
+from rlhf.report.judge_losses import loss_episodes
+from rlhf.report.log import Log, Row
+
+WINDOW = 10
+REFERENCE_ROWS = 20
+REWARD_ROWS = 32
+EVENT_GAP = 100
+"""Wider than the gap between probes and between repeated warnings."""
+GRAVITY = {"warn": 1, "skip": 1, "tighten": 2, "rollback": 3, "stop": 4}
+NEUTRAL = {
+    "answer_tokens": 1.0,
+    "empty_share": 0.0,
+    "cutoff_share": 0.0,
+    "distinct_share": 1.0,
+    "entropy": 0.0,
+}
+"""For a figure that the log does not hold: the same on both sides, it raises nothing."""
+FAILED = ("stopped", "degenerate")
+
+
+def judge_run(log: Log) -> tuple[list[Finding], bool]:
+    """The findings, and whether the run is degenerate."""
+    recorded = _recorded_findings(log.events)
+    failed = log.ending is not None and log.ending.status in FAILED
+    if log.ending is not None and (recorded or not failed):
+        return recorded, failed
+
+    rolled_back = max((event.step for event in log.events if event.action == "rollback"), default=-1)
+    current = [row for row in log.rows if row.step > rolled_back]
+    episodes = _measured_episodes(log, current)
+    if log.guarded:
+        # The guards have judged the past, and a fresh probe knows more than the metrics do.
+        vouched = any(row.values.get("probe/healthy") for row in current[-WINDOW:])
+        episodes = [episode for episode in episodes if episode.fatal and not vouched]
+    else:
+        episodes += loss_episodes(log, "critic_loss", LossWatch("critic's loss"))
+    known = {event.kind for event in log.events if log.rows and event.step >= log.rows[-1].step - EVENT_GAP}
+    measured = [episode.finding for episode in episodes if episode.finding.kind not in known]
+    probes = [row.values["probe/healthy"] for row in current if "probe/healthy" in row.values]
+    return recorded + measured, failed or probes[-1:] == [0] or any(episode.fatal for episode in episodes)
+
+
+def _recorded_findings(events: Sequence[Event]) -> list[Finding]:
+    """Each episode at its first step, in the words of its gravest event."""
+    findings = []
+    for run in group(((event.step, event) for event in events), EVENT_GAP):
+        decisions = [event for _, event in run]
+        message = max(decisions, key=lambda event: GRAVITY.get(event.action, 0)).message
+        if len(decisions) > 1:
+            counts = Counter(event.action for event in decisions)
+            actions = ", ".join(f"{action} ×{count}" for action, count in counts.items())
+            message += f" (Steps {decisions[0].step} to {decisions[-1].step}: {actions}.)"
+        findings.append(Finding(decisions[0].kind, decisions[0].step, message))
+    return findings
+
+
+def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
+    start = log.rows[: min(REFERENCE_ROWS, max(2, len(log.rows) // 4))]
+    reference = _figures(start) | {name: Figure(value) for name, value in log.reference.items()}
+    alarms: list[Alarm] = []
+    for end in window_ends(len(rows), WINDOW):
+        recent = rows[max(0, end - WINDOW) : end]
+        step, figures = recent[-1].step, _figures(recent)
+        found = detectors.detect(
+            _health(figures, reference), _health(reference, figures), step, log.kl_target
+        )
+        found += detectors.diverging_critic(_column(recent, "critic_loss"), step)
+        found += detectors.constant_reward(_column(rows[max(0, end - REWARD_ROWS) : end], "reward"), step)
+        found += _lost_losses(recent, start)
+        alarms += [(end, finding) for finding in found]
+    # A constant reward may only mean that the task is solved.
+    return [
+        replace(episode, fatal=False) if episode.finding.kind == "reward_saturation" else episode
+        for episode in window_episodes(alarms, len(rows), WINDOW)
+    ]
+
+
+def _lost_losses(recent: Sequence[Row], start: Sequence[Row]) -> list[Finding]:
+    """Strict JSON writes NaN as null, so a loss that goes missing for good is one that is not finite."""
+    for name in ("actor_loss", "critic_loss"):
+        if len(recent) == WINDOW and _column(start, name) and not any(name in row.values for row in recent):
+            seen = f"{name} has been null for {WINDOW} steps in a row"
+            return [detectors.finding("non_finite", recent[-1].step, seen)]
+    return []
+
+
+def _column(rows: Sequence[Row], name: str) -> list[float]:
+    values = [row.values[name] for row in rows if name in row.values]
+    return [max(-1e100, min(value, 1e100)) for value in values if math.isfinite(value)]
+
+
+def _figures(rows: Sequence[Row]) -> dict[str, Figure]:
+    return {name: Figure.of(values) for name in (*NEUTRAL, "kl") if (values := _column(rows, name))}
+
+
+def _health(own: dict[str, Figure], other: dict[str, Figure]) -> Health:
+    figures = {name: own[name] if name in own and name in other else Figure(v) for name, v in NEUTRAL.items()}
+    length, entropy = figures["answer_tokens"], figures["entropy"]
+    tokens = max(length.mean, 1.0)
+    return Health(
+        length=length,
+        median_length=length.mean,
+        empty=figures["empty_share"],
+        cutoff=figures["cutoff_share"],
+        distinct=figures["distinct_share"],
+        tokens=tokens,
+        entropy=Figure(entropy.mean * tokens, entropy.error * tokens),
+        kl=own.get("kl", Figure(0.0)),
+    )

@@ -1,0 +1,154 @@
+"""Reads one of our runs, also while it is being written."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.errors import InputError
+from rlhf.guards.findings import Event
+from rlhf.report.log import Ending, Log, Row, Sample, number, numbers
+from rlhf.report.text import read_lines
+
+METRICS = "metrics.jsonl"
+STATUSES = ("completed", "stopped", "degenerate", "interrupted")
+OWN_COLUMNS = frozenset({"reward", "kl", "answer_tokens", "empty_share", "actor_loss", "critic_loss"})
+SAMPLE_PLACES = 24
+SAMPLE_LINES = 16
+SAMPLE_BYTES = 2**17
+
+Record = dict[str, Any]
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A run that has made no step may have no metrics yet."""
+    if (folder / METRICS).is_file():
+        return True
+    others = ("result.json", "events.jsonl", "reference.json")
+    return (folder / "config.yaml").is_file() and any((folder / name).is_file() for name in others)
+
+
+def read_run_folder(folder: Path) -> Log:
+    notes: list[str] = []
+    rows = _rows(folder / METRICS, notes)
+    if not rows and not any((folder / name).is_file() for name in ("config.yaml", "result.json")):
+        raise InputError(f"{folder / METRICS} holds no complete step, so there is nothing to diagnose.")
+    events = [
+        Event(record["step"], record["kind"], record["action"], str(record.get("message") or ""))
+        for record in _records(folder / "events.jsonl", notes)
+        if isinstance(record.get("kind"), str) and isinstance(record.get("action"), str)
+    ]
+    reference = numbers(_document(folder / "reference.json", notes))
+    return Log(
+        folder,
+        "rlhf run",
+        rows,
+        samples=_samples(folder / "samples.jsonl"),
+        events=events,
+        reference={name: value for name, value in reference.items() if math.isfinite(value)},
+        ending=_ending(_document(folder / "result.json", notes)),
+        guarded=(folder / "events.jsonl").is_file() or (folder / "reference.json").is_file(),
+        kl_target=_kl_target(folder / "config.yaml"),
+        notes=notes,
+    )
+
+
+def read_metrics_copy(path: Path) -> Log | None:
+    """A metrics file under another name, away from its folder."""
+    first = _record(next(read_lines(path), ""))
+    if first is None or not OWN_COLUMNS & first.keys() or "loss" in first:
+        return None
+    notes: list[str] = []
+    return Log(path, "rlhf metrics", _rows(path, notes), notes=notes)
+
+
+def _rows(path: Path, notes: list[str]) -> list[Row]:
+    rows = [Row(record.pop("step"), numbers(record)) for record in _records(path, notes, required=True)]
+    if (
+        rows
+        and not (path.parent / "config.yaml").is_file()
+        and all(OWN_COLUMNS.isdisjoint(r.values) for r in rows)
+    ):
+        raise InputError(f"{path} has no figures for any of {', '.join(sorted(OWN_COLUMNS))}.")
+    return rows
+
+
+def _records(path: Path, notes: list[str], *, required: bool = False) -> Iterator[Record]:
+    if not path.is_file():
+        return
+    read, damaged = 0, []
+    for line_number, line in enumerate(read_lines(path), 1):
+        if (record := _record(line)) is not None:
+            read += 1
+            yield record
+        elif line.strip() and line.endswith("\n"):  # a line with no end is still being written
+            damaged.append(line_number)
+    if required and len(damaged) > read:
+        raise InputError(f"{path}, line {damaged[0]}: expected a JSON object with a whole-number `step`.")
+    if damaged:
+        notes.append(f"{path.name}: {len(damaged):,} unreadable line(s) left out, from line {damaged[0]}.")
+
+
+def _record(line: str | bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(record, dict) and isinstance(record.get("step"), int) and 0 <= record["step"] < 2**53:
+        return record
+    return None
+
+
+def _document(path: Path, notes: list[str]) -> Record:
+    if not path.is_file():
+        return {}
+    try:
+        document = json.loads("".join(read_lines(path)))
+    except ValueError:
+        document = None
+    if isinstance(document, dict):
+        return document
+    notes.append(f"{path.name} is not a JSON object and was left out.")
+    return {}
+
+
+def _ending(result: Record) -> Ending | None:
+    if result.get("status") not in STATUSES:
+        return None
+    step = result.get("exported_step")
+    return Ending(result["status"], str(result.get("message") or ""), step if isinstance(step, int) else None)
+
+
+def _kl_target(path: Path) -> float | None:
+    try:
+        return number(yaml.safe_load(path.read_bytes())["kl"]["target"])
+    except (OSError, yaml.YAMLError, LookupError, TypeError):
+        return None
+
+
+def _samples(path: Path) -> list[Sample]:
+    if not path.is_file():
+        return []
+    return [
+        Sample(
+            record["step"], str(record.get("prompt") or ""), record["answer"], number(record.get("reward"))
+        )
+        for record in map(_record, _spread_lines(path))
+        if record is not None and isinstance(record.get("answer"), str)
+    ]
+
+
+def _spread_lines(path: Path) -> Iterable[bytes]:
+    """All of a small file; of a large one, some lines from evenly spaced places, and its end."""
+    tail = path.stat().st_size - SAMPLE_BYTES
+    with path.open("rb") as file:
+        if tail > SAMPLE_PLACES * SAMPLE_BYTES:
+            for place in range(SAMPLE_PLACES):
+                file.seek(max(file.tell(), tail * place // SAMPLE_PLACES))
+                yield from islice(file, SAMPLE_LINES)  # the partial first line fails to parse
+            file.seek(max(file.tell(), tail))
+        yield from file
