@@ -32,7 +32,7 @@ class SourceConfig(Section):
     """The column that holds the prompts."""
     encoding: Encoding | None = None
     """The encoding of a text file."""
-    weight: float = Field(1.0, gt=0, le=1000)
+    weight: float = Field(default=1.0, gt=0, le=1000)
     """How often each of its prompts comes up in one pass over the blend."""
 
 
@@ -47,13 +47,13 @@ class DataConfig(Section):
     """The column that holds the prompts. Default: recognised by name."""
     encoding: Encoding | None = None
     """The encoding of a text file that has no byte-order mark. Default: UTF-8, or a Windows code page."""
-    max_prompt_tokens: int = Field(256, ge=1)
+    max_prompt_tokens: int = Field(default=256, ge=1)
     """The longest prompt, chat template included."""
     overlong: Literal["drop", "shorten"] = "drop"
     """What happens to a longer prompt."""
     chat_template: bool = True
     """Give a plain prompt to an actor that has a chat template as a user's message."""
-    held_out: float = Field(0.1, ge=0, lt=1)
+    held_out: float = Field(default=0.1, ge=0, lt=1)
     """The share of prompts kept for evaluation and never trained on."""
     deepspeed_chat_split: str | None = None
     """Shares such as `2,4,4`: use only the rows that DeepSpeed-Chat gives its third step."""
@@ -104,7 +104,7 @@ class PretrainConfig(Section):
     """The column that holds the text. Default: `text`."""
     encoding: Encoding | None = None
     """The encoding of a text file that has no byte-order mark."""
-    coefficient: float = Field(1.0, ge=0)
+    coefficient: float = Field(default=1.0, ge=0)
     """The weight of that loss."""
 
     def source(self) -> SourceConfig:

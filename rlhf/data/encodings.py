@@ -16,8 +16,18 @@ _MARKS = (
 _CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949, 950)] + ["gb18030"]
 _SAMPLE_BYTES = 200_000
 _MIN_COHERENCE = 0.3
+_MIN_WESTERN_SHARE = 0.9  # of the lines; the rest may hold foreign names
+_WESTERN_ALPHABETS = (
+    "àâäæçéèêëîïôöœùûüÿ",
+    "áéíñóúü",
+    "áàâãçéêíóôõú",
+    "àèéìòóù",
+    "äöüßé",
+    "åäöæøéšž",
+    "àçèéíïòóúü",
+)
 # What other code pages look like when read as Windows-1252: runs of accents, or signs inside words.
-_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[^\x00-\x7f]{6}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[^\W\d][¡-¬¯-³µ¶¸-¿ƒˆ˜†‡‰][^\W\d]")
+_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[^\x00-\x7f]{6}|[a-z][À-ÖØ-ÞŠŒŽŸ]|[^\W\d][¡-¬¯-³µ¶¸-¿‚ƒˆ˜†‡‰][^\W\d]")
 
 
 def marked_encoding(head: bytes) -> str | None:
@@ -41,13 +51,23 @@ def legacy_encoding(lines: Iterable[bytes]) -> str | None:
             break
     if _is_damaged_utf8(bytes(sample)):
         return None
-    western = sample.decode("cp1252", "replace")
-    if "\ufffd" not in western and not _NOT_WESTERN.search(western):
+    if _is_western(sample.decode("cp1252", "replace")):
         return "cp1252"
     best = from_bytes(bytes(sample), cp_isolation=_CODE_PAGES).best()
     if best and best.coherence >= _MIN_COHERENCE and "cp1252" not in best.could_be_from_charset:
         return best.encoding
     return None
+
+
+def _is_western(text: str) -> bool:
+    """Czech or Turkish read as Windows-1252 is still letters, but not those of any one language."""
+    lines = text.strip("\n").split("\n")
+    return "\ufffd" not in text and sum(map(_is_western_line, lines)) >= _MIN_WESTERN_SHARE * len(lines)
+
+
+def _is_western_line(line: str) -> bool:
+    accented = set(re.findall(r"[ß-öø-ÿšœž]", line.lower()))
+    return not _NOT_WESTERN.search(line) and any(accented <= set(letters) for letters in _WESTERN_ALPHABETS)
 
 
 def _is_damaged_utf8(sample: bytes) -> bool:

@@ -1,7 +1,7 @@
 """Rows from one local file, in whichever format it is."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlhf.data.columns import plain_name
@@ -25,7 +25,7 @@ def named_format(path: Path) -> str | None:
     return _FORMATS.get(name.suffix.lower())
 
 
-def file_rows(path: Path, wanted: Collection[str], encoding: str | None, notes: Notes) -> Iterator[Row]:
+def file_rows(path: Path, wanted: Sequence[str], encoding: str | None, notes: Notes) -> Iterator[Row]:
     """`wanted` names the columns looked for. A line of plain text comes as a row with the first of them."""
     with open_bytes(path) as raw:
         is_parquet = raw.read(5) == b"PAR1\x15"
@@ -39,10 +39,10 @@ def file_rows(path: Path, wanted: Collection[str], encoding: str | None, notes: 
         return json_rows(file)
     if kind == "table":
         return table_rows(file, wanted, notes)
-    return _line_rows(file, next(iter(wanted)))
+    return _line_rows(file, wanted[0])
 
 
-def _format_of_content(file: TextFile, wanted: Collection[str]) -> str:
+def _format_of_content(file: TextFile, wanted: Sequence[str]) -> str:
     """A .txt file may be JSON, or a table: that is the name Excel gives its tab-separated export."""
     first = next((line.strip() for line in file.lines() if line.strip()), "")
     if first in ("[", "{", "[{") or _is_json_rows(first):

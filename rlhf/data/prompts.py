@@ -105,10 +105,11 @@ def _third_slice_mask(source: Source, shares: str, seed: int, notes: Notes) -> n
     count = sum(1 for _ in _rows(source, Notes())) if source.files else len(source.dataset)
     mask = np.zeros(count, dtype=bool)
     mask[splits.deepspeed_chat_third_slice(shares, count, seed)] = True
-    notes.add(
-        f"Left out {count - mask.sum():,} of the {count:,} rows of {source.label}: "
-        f"the split {shares} gives them to DeepSpeed-Chat's first two steps."
-    )
+    if not mask.all():
+        notes.add(
+            f"Left out {count - mask.sum():,} of the {count:,} rows of {source.label}: "
+            f"the split {shares} gives them to DeepSpeed-Chat's first two steps."
+        )
     return mask
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ class Source:
     def dataset(self) -> Any:
         return hub.open_dataset(self.config)
 
-    def rows(self, wanted: Collection[str], notes: Notes) -> Iterator[Row]:
+    def rows(self, wanted: Sequence[str], notes: Notes) -> Iterator[Row]:
         if not self.files:
             yield from hub.dataset_rows(self.dataset, self.label)
         for path in self.files:

@@ -2,42 +2,23 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from rlhf.data import limits
-from rlhf.data.columns import plain_name
 from rlhf.data.rows import Notes, Row
+from rlhf.data.table_header import WHOLE_LINE, Header, find_header
 from rlhf.data.text_file import TextFile
 from rlhf.errors import InputError
 
-_DELIMITERS = ",\t;|"
-_WHOLE_LINE = "\x1f"  # a table of one column has no delimiter, so commas in its cells need no quotes
-_HEADER_SEARCH_LINES = 50
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[][^()\[\]]{0,12}[)\]]")
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    delimiter: str
-    cells: list[str]
-    is_spaced: bool
-    """A space follows each delimiter, and is no part of the cell."""
-
-    @property
-    def names(self) -> list[str]:
-        names = [cell.strip() for cell in self.cells]
-        while names and not names[-1]:
-            names.pop()
-        return names
-
-
-def table_rows(file: TextFile, wanted: Collection[str], notes: Notes) -> Iterator[Row]:
+def table_rows(file: TextFile, wanted: Sequence[str], notes: Notes) -> Iterator[Row]:
     """`wanted` holds the column names by which the header is told from a title above it."""
-    header = _find_header(file, wanted, notes)
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARACTERS))
+    header = find_header(file, wanted, notes)
     if header is None:
         return
     names = header.names
@@ -54,44 +35,13 @@ def table_rows(file: TextFile, wanted: Collection[str], notes: Notes) -> Iterato
         yield Row(file.place(line), {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
-def _find_header(file: TextFile, wanted: Collection[str], notes: Notes) -> _Header | None:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARACTERS))
-    readings = [
-        _readings(number, line[:100_000])
-        for number, line in enumerate(islice(file.unfenced_lines(), _HEADER_SEARCH_LINES), 1)
-        if line.strip(_DELIMITERS + ' "\n') and not line.strip('"').lower().startswith("sep=")
-    ]
-    if not readings:
-        return None
-    header = None
-    for index, options in enumerate(readings):
-        named = next((o for o in options if any(plain_name(name) in wanted for name in o.names)), None)
-        # A title such as "Prompts" gives way to a wider header, or to a header directly below it.
-        if named and (not header or len(named.names) > len(header.names) or len(header.names) == index == 1):
-            header = named
-    if header and header.line > readings[0][0].line:
-        notes.add(f"{file.path}: the header is on line {header.line}; the lines above it were skipped.")
-    return header or readings[0][0]
-
-
-def _readings(number: int, line: str) -> list[_Header]:
-    """The line under each delimiter, the reading with the most cells first."""
-    options = [
-        _Header(
-            number, mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True)), f"{mark} " in line
-        )
-        for mark in _WHOLE_LINE + _DELIMITERS
-    ]
-    return sorted(options, key=lambda option: -len(option.cells))
-
-
 def _refuse_repeated_names(names: list[str], place: str) -> None:
     for name in filter(None, names):
         if names.count(name) > 1:
             raise InputError(f"{place}: two columns are named '{name}'. Rename one of them.")
 
 
-def _data_records(file: TextFile, header: _Header, notes: Notes) -> Iterator[tuple[int, list[str]]]:
+def _data_records(file: TextFile, header: Header, notes: Notes) -> Iterator[tuple[int, list[str]]]:
     names = header.names
     records = _records(file, header, _has_quoting(file, header, notes))
     record, is_first = next(records, None), True
@@ -114,9 +64,9 @@ def _is_totals(cells: list[str]) -> bool:
     return bool(_TOTAL.fullmatch(label)) and not any(c.isalpha() for figure in figures for c in figure)
 
 
-def _has_quoting(file: TextFile, header: _Header, notes: Notes) -> bool:
+def _has_quoting(file: TextFile, header: Header, notes: Notes) -> bool:
     """TSV and one-column files are often written with no quoting, so a cell may start with a real quote."""
-    if header.delimiter not in ("\t", _WHOLE_LINE):
+    if header.delimiter not in ("\t", WHOLE_LINE):
         return True
     try:
         for _ in _records(file, header, quoting=True):
@@ -128,7 +78,7 @@ def _has_quoting(file: TextFile, header: _Header, notes: Notes) -> bool:
     return True
 
 
-def _records(file: TextFile, header: _Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(file: TextFile, header: Header, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header that are not blank, each with the line it starts on."""
     reader = csv.reader(
         islice(file.unfenced_lines(), header.line, None),
