@@ -1,4 +1,5 @@
 import math
+from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from transformers import (
 )
 
 import rlhf
+from rlhf.report.diagnose import diagnose
 
 ROWS = [{"input_ids": [1, 2, 3, 4, 5, 6], "labels": [1, 2, 3, 4, 5, 6]}] * 64
 
@@ -47,8 +49,7 @@ def build(folder, fault=None, dtype=torch.float32, callbacks=(), **settings):
         per_device_train_batch_size=2,
         use_cpu=True,
         report_to="none",
-        disable_tqdm=True,
-        **defaults | settings,
+        **defaults | {"disable_tqdm": True} | settings,
     )
     guard = rlhf.GuardCallback()
     trainer = FaultyTrainer(
@@ -199,3 +200,13 @@ def test_another_loop_is_judged_by_its_logs():
         guard.on_log(None, TrainerState(global_step=step), control, logs={"loss": loss})
     assert control.should_training_stop
     assert guard.stopped_by.kind == "zero_loss"
+
+
+def test_the_report_reads_what_an_unguarded_trainer_leaves(tmp_path):
+    settings = {"logging_steps": 5, "save_strategy": "epoch", "disable_tqdm": False}
+    trainer, guard = build(tmp_path, lambda step, loss: loss * math.nan if step > 10 else loss, **settings)
+    trainer.remove_callback(guard)
+    with (tmp_path / "out.log").open("w") as file, redirect_stdout(file), redirect_stderr(file):
+        trainer.train()
+    for path in (tmp_path / "out.log", tmp_path):
+        assert seen(diagnose(path)) == [("non_finite", 15), ("zero_loss", 15)]

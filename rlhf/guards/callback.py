@@ -71,7 +71,9 @@ class GuardCallback(TrainerCallback):
         trainer, model = self._tap.trainer, kwargs["model"]
         loss, gradient = _mean_over_ranks(trainer, self._tap.take(), _gradient_size(trainer, model))
         finite = math.isfinite(loss) and math.isfinite(gradient)
-        if not finite and not trainer.is_deepspeed_enabled:  # DeepSpeed has stepped already
+        if trainer.is_deepspeed_enabled:  # it has stepped, or skipped, already
+            self.skipped_steps += bool(trainer.accelerator.optimizer_step_was_skipped)
+        elif not finite:
             model.zero_grad(set_to_none=True)  # optimizers leave a weight with no gradient alone
             self.skipped_steps += 1
         if math.isfinite(loss) and not finite and _loss_scale(trainer) > 1:
@@ -263,6 +265,4 @@ def _loss_scale(trainer: Trainer) -> float:
 
 def _mean_over_ranks(trainer: Trainer, *values: float) -> list[float]:
     """A NaN on one rank reaches all of them, so that they decide alike."""
-    if trainer.accelerator.num_processes == 1:
-        return list(values)
     return trainer.accelerator.reduce(torch.tensor(values, device=trainer.args.device), "mean").tolist()

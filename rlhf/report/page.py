@@ -95,8 +95,9 @@ def _facts(log: Log) -> list[tuple[str, str]]:
         facts.append(("Status", log.ending.status))
         if log.ending.exported_step is not None:
             facts.append(("Exported step", f"{log.ending.exported_step:,}"))
-    size = min(TREND_ROWS, len(log.rows) // 10 + 1)
     for name, label in TRENDS.items():
+        # A logged loss is an average already, and one spike would swamp its neighbours.
+        size = 1 if name == "loss" else min(TREND_ROWS, len(log.rows) // 10 + 1)
         first, last = (
             [row.values[name] for row in rows if name in row.values]
             for rows in (log.rows[:size], log.rows[-size:])
