@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from rlhf.config.paths import anchored
 from rlhf.config.schema import Config
 from rlhf.errors import InputError
 
@@ -34,7 +35,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold settings such as 'actor: {{model: ...}}'; see docs/config.md.")
-    return with_overrides(settings, overrides)
+    return anchored(with_overrides(settings, overrides), [Path.cwd(), Path(path).parent])
 
 
 def with_overrides(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Config:

@@ -12,7 +12,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-"""A hub id or a local path. Relative paths start at the working directory."""
+"""A hub id or a local path. A relative path starts at the working directory, or else beside the config."""
 
 
 class Section(BaseModel):

@@ -1,7 +1,7 @@
 """Is the actor healthy with no floor? Asks for more answers only while the answer is in doubt."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlhf.guards import detectors
 from rlhf.guards.findings import Finding
@@ -15,10 +15,15 @@ _RUINED = 2.5
 @dataclass(frozen=True)
 class Verdict:
     findings: list[Finding]
-    verified: bool = False
-    """Good enough to roll back to. A state near a limit has no findings and is not verified either."""
+    doubts: list[Finding] = field(default_factory=list)
+    """Symptoms near their limit, or past it on too few answers to be sure."""
     urgent: bool = False
     health: Health | None = None
+
+    @property
+    def verified(self) -> bool:
+        """Good enough to roll back to."""
+        return not self.findings and not self.doubts
 
 
 def judge(
@@ -36,7 +41,7 @@ def judge(
             break
     return Verdict(
         findings=detectors.findings(found, step),
-        verified=all(s.severity <= _CLEAR for s in found),
+        doubts=[detectors.finding(s.kind, step, s.seen) for s in found if s.severity > _CLEAR],
         urgent=any(s.kind == "kl_blowup" and s.severity > _RUINED for s in found),
         health=Health.of(actor),
     )

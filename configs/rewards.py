@@ -1,0 +1,13 @@
+"""The reward function of chat-135m.yaml."""
+
+ENOUGH_WORDS = 20
+
+
+def complete_answer(completions: list[str], **unused: object) -> list[float]:
+    """Up to 1 for saying something, in distinct words, and 1 more for ending on a whole sentence."""
+    scores = []
+    for answer in completions:
+        substance = min(len(set(answer.lower().split())), ENOUGH_WORDS) / ENOUGH_WORDS
+        ends_cleanly = answer.rstrip().rstrip("\"')").endswith((".", "!", "?"))
+        scores.append(substance * (1 + ends_cleanly))
+    return scores

@@ -1,0 +1,207 @@
+"""DeepSpeed, for several ranks. Imported only under its launcher."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+
+from rlhf.config.schema import LearnerConfig
+from rlhf.engine.base import WEIGHT, Learner, Placed
+from rlhf.engine.gathering import fits_when_gathered, gathered
+from rlhf.engine.optimizer import AdamW, Update
+from rlhf.engine.plain import PlainEngine, PlainLearner, magnitudes
+
+_BUCKET_ELEMENTS = 50_000_000
+
+
+@dataclass
+class DeepSpeedEngine(PlainEngine):
+    def learner(self, module: nn.Module, settings: LearnerConfig, ema_decay: float | None = None) -> Learner:
+        kind = ZeroLearner if settings.zero_stage else ReplicatedLearner
+        return kind(self, module, settings, ema_decay)
+
+    def frozen(self, module: nn.Module, *, shard: bool, offload: bool) -> Placed:
+        if not shard:
+            return super().frozen(module, shard=False, offload=offload)
+        return ZeroModel(self, module.requires_grad_(False), 3, None, "offload_param" if offload else None)
+
+    def start(self, module: nn.Module, stage: int, optimizer: AdamW | None, offload: str | None = None) -> Any:
+        bucket = min(_BUCKET_ELEMENTS, 2 * sum(weight.numel() for weight in module.parameters()))
+        zero: dict[str, Any] = {
+            "stage": stage,
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_param_persistence_threshold": 10_000,
+            "stage3_max_live_parameters": _BUCKET_ELEMENTS,
+            "memory_efficient_linear": False,
+        }
+        if offload:
+            zero[offload] = {"device": "cpu", "pin_memory": self.device.type != "cpu"}
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # the number of micro-batches follows their tokens
+            "gradient_clipping": self.settings.max_grad_norm if stage else 0.0,
+            "zero_optimization": zero,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            # A static scale, which the trainer moves for actor and critic together.
+            "fp16": {"enabled": bool(stage) and self.dtype == torch.float16, "loss_scale": 1},
+            "bf16": {"enabled": bool(stage) and self.dtype == torch.bfloat16},
+        }
+        if stage:
+            for weight in module.parameters():
+                weight.data = weight.data.to(self.dtype)
+        if stage == 3:
+            # Shards tensor by tensor from host memory, so the device never holds the whole model.
+            deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=self.dtype)
+        wrapped = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        module.eval()
+        return wrapped
+
+
+class ReplicatedLearner(PlainLearner):
+    """Stage 0: the plain learner on every rank, with DeepSpeed averaging the gradients."""
+
+    def __init__(
+        self, engine: DeepSpeedEngine, module: nn.Module, settings: LearnerConfig, ema_decay: float | None
+    ) -> None:
+        super().__init__(engine, module, settings, ema_decay)
+        self._deepspeed = engine.start(module, 0, self._optimizer)
+
+    def backward(self, loss: Tensor) -> None:
+        super().backward(loss * self.engine.ranks.size)
+
+    def step(self, learning_rate: float) -> float:
+        self._deepspeed.allreduce_gradients()
+        return super().step(learning_rate)
+
+
+class ZeroModel:
+    def __init__(
+        self, engine: DeepSpeedEngine, module: nn.Module, stage: int, optimizer: AdamW | None, offload: str | None
+    ) -> None:
+        self.engine = engine
+        self.module = module
+        self.device = engine.device
+        self.micro_batch_tokens = engine.micro_batch_tokens
+        self._stage = stage
+        self._bytes = sum(weight.numel() for weight in module.parameters()) * engine.dtype.itemsize
+        self._deepspeed = engine.start(module, stage, optimizer, offload)
+        self._whole = False
+
+    def __call__(self, batch: Any) -> Tensor:
+        return self.module(batch) if self._whole else self._deepspeed(batch)
+
+    @contextmanager
+    def inference(self, many_passes: bool = False) -> Iterator[None]:
+        gather = self._stage == 3 and many_passes and self._may_gather()
+        self._release()
+        self._whole = gather or self._stage < 3
+        try:
+            with torch.no_grad(), gathered(self.module, enabled=gather):
+                yield
+        finally:
+            self._whole = False
+        self._release()
+
+    def in_step(self, count: int) -> int:
+        return count if self._whole else self.engine.ranks.most(count, self.device)
+
+    def _may_gather(self) -> bool:
+        wanted = self.engine.settings.gather_for_rollout
+        if wanted is not None:
+            return wanted
+        return not self.engine.ranks.most(int(not fits_when_gathered(self._bytes, self.device)), self.device)
+
+    def _release(self) -> None:
+        """Drop what ZeRO-3 has prefetched for a pass that is not coming."""
+        if self._stage == 3:
+            self._deepspeed.empty_partition_cache()
+
+
+class ZeroLearner(ZeroModel):
+    """Stages 1 to 3: weights in the compute type, and an fp32 master copy sharded with the optimizer."""
+
+    def __init__(
+        self, engine: DeepSpeedEngine, module: nn.Module, settings: LearnerConfig, ema_decay: float | None
+    ) -> None:
+        self._weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.shapes = {name: weight.shape for name, weight in self._weights.items()}
+        self._optimizer = AdamW(module, settings.weight_decay, ema_decay)
+        self.fields = (WEIGHT, *self._optimizer.fields)
+        self.updates = 0
+        offload = "offload_optimizer" if settings.offload_optimizer else None
+        super().__init__(engine, module, settings.zero_stage, self._optimizer, offload)
+        # ZeRO scatters gradients as they appear, so they are measured on their way there.
+        self._peaks = torch.zeros(len(self._weights), device=self.device)
+        for index, weight in enumerate(self._weights.values()):
+            weight.register_hook(partial(self._note_peak, index))
+        self._has_state = False
+
+    def backward(self, loss: Tensor) -> None:
+        self._deepspeed.optimizer.loss_scaler.cur_scale = self.engine.loss_scale.value
+        self._deepspeed.backward(loss * self.engine.ranks.size)
+
+    def broken_gradient(self) -> str | None:
+        # The peaks add up over micro-batches and ranks, so below this limit no sum can overflow later.
+        limit = min(torch.finfo(self.engine.dtype).max, 1e15)
+        return self.engine.first_broken(self._weights, self._peaks.clone(), limit)
+
+    def broken_weight(self) -> str | None:
+        weights = {name: getattr(w, "ds_tensor", w) for name, w in self.module.named_parameters()}
+        return self.engine.first_broken(weights, magnitudes(weights.values()).to(self.device))
+
+    def step(self, learning_rate: float) -> float:
+        self.updates += 1
+        self._step(Update(learning_rate, self.updates))
+        return float(self._deepspeed.get_global_grad_norm())
+
+    def discard(self) -> None:
+        self._step(None)
+
+    def read(self, name: str, field: str) -> Tensor:
+        self._release()
+        if field == WEIGHT:
+            return fragments.safe_get_full_fp32_param(self._weights[name])
+        self._create_state()
+        return fragments.safe_get_full_optimizer_state(self._weights[name], field)
+
+    def write(self, name: str, field: str, value: Tensor) -> None:
+        weight, value = self._weights[name], value.to(self.device)
+        if field != WEIGHT:
+            self._create_state()
+            fragments.safe_set_full_optimizer_state(weight, value, field)
+            return
+        self._release()
+        fragments.safe_set_full_fp32_param(weight, value)
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.copy_(value)
+
+    def frozen_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        self._release()
+        for name, weight in self.module.named_parameters():
+            if not weight.requires_grad:
+                with deepspeed.zero.GatheredParameters(weight):
+                    whole = weight.detach().clone()
+                yield name, whole
+
+    def _note_peak(self, index: int, gradient: Tensor) -> None:
+        self._peaks[index] += magnitudes([gradient])[0]
+
+    def _step(self, update: Update | None) -> None:
+        self._optimizer.update = update
+        self._deepspeed.step()
+        self._peaks.zero_()
+        self._has_state |= self._deepspeed.was_step_applied()
+
+    def _create_state(self) -> None:
+        """DeepSpeed maps optimizer state to tensors only in its first step, so take one that does nothing."""
+        if not self._has_state:
+            self.backward(self(self.module.batch([])).float().sum() * 0)
+            self.discard()

@@ -1,0 +1,76 @@
+"""The actor: a causal language model that gives logits only where they are read."""
+
+import inspect
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rlhf.config.schema import LearnerConfig
+from rlhf.errors import InputError
+from rlhf.models.batch import Batch, SpanModel
+from rlhf.models.layers import recompute_layers, speed_up_decoding
+from rlhf.models.loading import LoadOptions, load_transformer
+from rlhf.models.lora import add_adapters
+
+
+class LanguageModel(SpanModel):
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        self.vocabulary_size: int = transformer.get_output_embeddings().weight.shape[0]
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(transformer.forward).parameters
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[positions read, vocabulary]"""
+        count, width = batch.inputs["input_ids"].shape
+        if self.packed:
+            return self.transformer(**batch.inputs, logits_to_keep=batch.columns if count == 1 else 1).logits.flatten(0, 1)
+        skipped = batch.first_column if self._can_skip_logits else 0
+        output = self.transformer(**batch.inputs, **({"logits_to_keep": width - skipped} if skipped else {}))
+        if batch.inputs["use_cache"]:
+            batch.inputs["cache"] = output.cache  # the decoder passes these inputs again
+        return output.logits[batch.rows, batch.columns - skipped]
+
+
+def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
+    transformer = load_transformer(AutoModelForCausalLM, location, options)
+    if options.fast_path:
+        speed_up_decoding(transformer)
+    return LanguageModel(transformer).eval()
+
+
+def make_trainable(model: SpanModel, settings: LearnerConfig) -> None:
+    if settings.lora_rank:
+        add_adapters(model.transformer, settings)
+    if settings.gradient_checkpointing:
+        recompute_layers(model.transformer)
+
+
+def fingerprint(model: SpanModel) -> int:
+    """Tells one set of weights from another, from the start of each tensor."""
+    starts = torch.cat([weight.detach().flatten()[:256].float() for weight in model.parameters()])
+    return zlib.crc32(starts.numpy().tobytes())
+
+
+def end_token_ids(model: LanguageModel, tokenizer: Any, stop_tokens: list[int | str]) -> set[int]:
+    """Every id that ends an answer. It is all that is taken from the model's generation config."""
+    transformer = model.transformer
+    ids = {_token_id(tokenizer, token, model.vocabulary_size) for token in stop_tokens}
+    for source in (transformer.generation_config, transformer.config.get_text_config(), tokenizer):
+        named = getattr(source, "eos_token_id", None)
+        ids |= {i for i in (named if isinstance(named, list) else [named]) if i in range(model.vocabulary_size)}
+    if not ids:
+        raise InputError("The actor has no end token. Name one in generation.stop_tokens.")
+    return ids
+
+
+def _token_id(tokenizer: Any, token: int | str, vocabulary_size: int) -> int:
+    ids = [token] if isinstance(token, int) else tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1 or ids[0] not in range(vocabulary_size):
+        raise InputError(
+            f"generation.stop_tokens: {token!r} is not one token of the actor's. "
+            "List a marker of several tokens under generation.end_markers."
+        )
+    return int(ids[0])

@@ -1,0 +1,111 @@
+"""Token sequences to model inputs, in micro-batches of a bounded number of tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.engine.base import Placed
+from rlhf.models.attention import PACKED, Packing
+
+
+@dataclass(frozen=True)
+class Span:
+    tokens: list[int]
+    first: int
+    """The model's outputs are read from this position to the end."""
+
+    @classmethod
+    def last(cls, tokens: list[int]) -> "Span":
+        return cls(tokens, len(tokens) - 1)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]
+    rows: Tensor
+    columns: Tensor
+    """With `rows`: where each output is read."""
+    first_column: int = 0
+
+
+class SpanModel(nn.Module):
+    """A transformer that takes spans and returns one output for each position read, end to end."""
+
+    def __init__(self, transformer: Any) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.packed = transformer.config._attn_implementation == PACKED
+
+    def batch(self, spans: Sequence[Span], device: torch.device | None = None) -> Batch:
+        """With no spans, a one-token stand-in, for a rank that has to keep step with the others."""
+        device = device or next(self.parameters()).device
+        return (packed_batch if self.packed else padded_batch)(spans or [Span([0], 0)], device)
+
+
+def packed_batch(spans: Sequence[Span], device: torch.device) -> Batch:
+    tokens, positions, read = list[int](), list[int](), list[int]()
+    for span in spans:
+        read += range(len(tokens) + span.first, len(tokens) + len(span.tokens))
+        tokens += span.tokens
+        positions += range(len(span.tokens))
+    ids, columns = torch.tensor([tokens], device=device), torch.tensor(read, device=device)
+    inputs = {
+        "input_ids": ids,
+        "position_ids": torch.tensor([positions], device=device),
+        "attention_mask": torch.ones_like(ids),
+        "layout": Packing([len(span.tokens) for span in spans]),
+        "use_cache": False,
+    }
+    return Batch(inputs, torch.zeros_like(columns), columns)
+
+
+def padded_batch(spans: Sequence[Span], device: torch.device) -> Batch:
+    """Padding goes on the right, where no real token of a causal model can see it."""
+    width = max(len(span.tokens) for span in spans)
+    ids = [span.tokens + [0] * (width - len(span.tokens)) for span in spans]
+    mask = [[1] * len(span.tokens) + [0] * (width - len(span.tokens)) for span in spans]
+    read = [(row, column) for row, span in enumerate(spans) for column in range(span.first, len(span.tokens))]
+    inputs = {
+        "input_ids": torch.tensor(ids, device=device),
+        "attention_mask": torch.tensor(mask, device=device),
+        "use_cache": False,
+    }
+    rows, columns = torch.tensor(read, device=device).T
+    return Batch(inputs, rows, columns, min(span.first for span in spans))
+
+
+def group(lengths: Sequence[int], budget: int, packed: bool) -> list[list[int]]:
+    """Indices in groups within the budget. Packing keeps the order; padding groups like lengths."""
+    order = range(len(lengths)) if packed else sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    groups: list[list[int]] = []
+    used = 0
+    for index in order:
+        cost = lengths[index] if packed or not groups else lengths[groups[-1][0]]
+        if not groups or used + cost > budget:
+            groups.append([])
+            used, cost = 0, lengths[index]
+        groups[-1].append(index)
+        used += cost
+    return groups
+
+
+def micro_batches(model: Placed, spans: Sequence[Span]) -> Iterator[tuple[list[int], Batch]]:
+    """Each batch with the indices of its spans. Those are empty for a pass made only to keep step."""
+    groups = group([len(span.tokens) for span in spans], model.micro_batch_tokens, model.module.packed)
+    for indices in groups + [[]] * (model.in_step(len(groups)) - len(groups)):
+        yield indices, model.module.batch([spans[index] for index in indices], model.device)
+
+
+def read_spans(model: Placed, spans: Sequence[Span]) -> list[Tensor]:
+    """The outputs for each span, without gradients."""
+    outputs: dict[int, Tensor] = {}
+    with model.inference():
+        for indices, batch in micro_batches(model, spans):
+            output = model(batch)
+            if indices:
+                sizes = [len(spans[index].tokens) - spans[index].first for index in indices]
+                outputs.update(zip(indices, output.split(sizes), strict=True))
+    return [outputs[index] for index in range(len(spans))]

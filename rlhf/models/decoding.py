@@ -1,0 +1,101 @@
+"""Next-token logits with a KV cache: a fast path for packed attention, and one for any causal model."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rlhf.engine.base import Placed
+from rlhf.models.attention import KVCache
+from rlhf.models.batch import Batch, Span, micro_batches
+
+
+class Decoder(Protocol):
+    def start(self) -> Tensor: ...
+
+    def step(self, tokens: Tensor) -> Tensor: ...
+
+    def keep(self, rows: Tensor) -> None:
+        """Drop every other row from the batch."""
+        ...
+
+
+def decoder_for(model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> Decoder:
+    return (PackedDecoder if model.module.packed else GeneralDecoder)(model, prompts, new_tokens)
+
+
+def _left_padded_mask(lengths: Tensor, longest: int, new_tokens: int) -> Tensor:
+    return torch.arange(longest + new_tokens, device=lengths.device) >= longest - lengths[:, None]
+
+
+def _last_column(inputs: dict[str, Any]) -> Batch:
+    count, width = inputs["input_ids"].shape
+    rows = torch.arange(count, device=inputs["input_ids"].device)
+    return Batch(inputs, rows, torch.full_like(rows, width - 1), width - 1)
+
+
+class PackedDecoder:
+    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> None:
+        self._model = model
+        self._prompts = prompts
+        self._positions = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+        longest = max(map(len, prompts))
+        self._cache = KVCache(_left_padded_mask(self._positions, longest, new_tokens), longest)
+
+    def start(self) -> Tensor:
+        logits = []
+        for rows, batch in micro_batches(self._model, [Span.last(prompt) for prompt in self._prompts]):
+            if rows:
+                batch.inputs["layout"].cache, batch.inputs["layout"].first_row = self._cache, rows[0]
+            logits.append(self._model(batch)[: len(rows)])
+        return torch.cat(logits)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        inputs = {
+            "input_ids": tokens[:, None],
+            "position_ids": self._positions[:, None],
+            "attention_mask": torch.ones_like(tokens)[:, None],
+            "layout": self._cache,
+            "use_cache": False,
+        }
+        logits = self._model(_last_column(inputs))
+        self._positions = self._positions + 1
+        self._cache.column += 1
+        return logits
+
+    def keep(self, rows: Tensor) -> None:
+        self._positions = self._positions[rows]
+        self._cache.keep(rows)
+
+
+class GeneralDecoder:
+    """Left padding and the model's own cache. Finished rows stay, since not every cache can drop them."""
+
+    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> None:
+        self._model = model
+        self._width = longest = max(map(len, prompts))
+        self._prompts = torch.tensor([[0] * (longest - len(p)) + p for p in prompts], device=model.device)
+        lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+        self._mask = _left_padded_mask(lengths, longest, new_tokens).long()
+        self._rows = torch.arange(len(prompts), device=model.device)
+        self._inputs: dict[str, Any] = {"use_cache": True}
+        self._takes_positions = "position_ids" in inspect.signature(model.module.transformer.forward).parameters
+
+    def start(self) -> Tensor:
+        return self._forward(self._prompts)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._width += 1
+        return self._forward(tokens.new_zeros(len(self._mask)).index_copy(0, self._rows, tokens)[:, None])
+
+    def keep(self, rows: Tensor) -> None:
+        self._rows = self._rows[rows]
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        mask = self._mask[:, : self._width]
+        self._inputs.update(input_ids=tokens, attention_mask=mask)
+        if self._takes_positions:
+            self._inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        return self._model(_last_column(self._inputs))[self._rows]

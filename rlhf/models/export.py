@@ -1,0 +1,45 @@
+"""Writes a learner as a plain Hugging Face folder: fp32, whole, and with LoRA merged."""
+
+import json
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlhf.engine.base import WEIGHT, Learner
+from rlhf.engine.ranks import Ranks
+from rlhf.models.lora import merge_adapters
+from rlhf.models.value import HEAD_FILE
+from rlhf.runs.storage import replacing_folder
+
+
+def export(model: Learner, tokenizer: Any, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
+    """Collective. `field` may also name the EMA."""
+    tensors = {}
+    for name, tensor in chain(((name, model.read(name, field)) for name in model.shapes), model.frozen_tensors()):
+        if ranks.is_main:
+            tensors[name] = tensor.to("cpu", torch.float32, copy=True)
+    ranks.on_main(lambda: _write(model.module, tensors, tokenizer, folder))
+
+
+def _write(module: Any, tensors: dict[str, Tensor], tokenizer: Any, folder: Path) -> None:
+    merge_adapters(module, tensors)
+    transformer = module.transformer
+    buffers = dict(transformer.named_buffers())
+    state = {name: buffers[name].cpu() for name in transformer.state_dict() if name in buffers}
+    state |= _under("transformer.", tensors)
+    with replacing_folder(folder) as draft:
+        transformer.save_pretrained(draft, state_dict=state)
+        tokenizer.save_pretrained(draft)
+        if head := _under("head.", tensors):
+            save_file(head, draft / HEAD_FILE)
+        # save_pretrained records the compute type, which would round these weights on loading.
+        config = json.loads((draft / "config.json").read_text()) | {"dtype": "float32"}
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,114 @@
+"""What a model's folder or hub repository holds, found out without loading its weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+
+from rlhf.errors import InputError, first_line
+
+
+@contextmanager
+def loading(location: str) -> Iterator[None]:
+    """Libraries raise a dozen types for a model that cannot be read. The user needs one message."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Cannot load the model '{location}': {first_line(error).rstrip('.')}. Give a Hugging Face hub id "
+            "that you can reach, or a complete folder written by save_pretrained."
+        ) from error
+
+
+def find(location: str, *names: str) -> Path | None:
+    """The first of these files that the model has."""
+    is_folder = Path(location).is_dir()
+    if not is_folder and (location.startswith((".", "/", "~")) or Path(location).exists()):
+        raise InputError(f"The model '{location}' is not a folder. Give a model's folder, or a hub id.")
+    for name in names:
+        with loading(location):
+            path = Path(location, name) if is_folder else _download(location, name)
+        if path and path.is_file():
+            return path
+    return None
+
+
+def _download(repository: str, name: str) -> Path | None:
+    path = cached_file(
+        repository, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return Path(path) if path else None
+
+
+def adapter_base(location: str) -> str | None:
+    """If `location` is a peft adapter, the model it adapts."""
+    path = find(location, "adapter_config.json")
+    if path is None:
+        return None
+    with loading(location):
+        base = json.loads(path.read_bytes()).get("base_model_name_or_path")
+    if not base or base == location:
+        raise InputError(f"The adapter '{location}' names no base model. Set base_model_name_or_path in {path}.")
+    return str(base)
+
+
+def read_config(location: str) -> Any:
+    with loading(location):
+        return AutoConfig.from_pretrained(adapter_base(location) or location)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=_is_zip(path))
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors and so is not safe to load. Save it again "
+            "as a plain state dict, or as safetensors."
+        ) from error
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_tokenizer(location: str, special_tokens: list[str] | None = None) -> Any:
+    """A folder with no complete tokenizer borrows its base model's, or the one `_name_or_path` names."""
+    candidates = [location]
+    if not find(location, "tokenizer_config.json", "tokenizer.json") and (source := _source(location)):
+        candidates.insert(0, source)
+    for candidate in candidates:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(candidate)
+        except Exception:  # the next candidate may do
+            continue
+        # From a config alone, transformers builds a tokenizer that knows only its special tokens.
+        if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
+            tokenizer.add_tokens(special_tokens or [], special_tokens=True)
+            return tokenizer
+    read_config(location)
+    raise InputError(
+        f"Found no usable tokenizer in {' or '.join(map(repr, candidates))}. Save the model's tokenizer "
+        "beside it with tokenizer.save_pretrained."
+    )
+
+
+def _source(location: str) -> str | None:
+    path = find(location, "config.json")
+    with loading(location):
+        return adapter_base(location) or (json.loads(path.read_bytes()).get("_name_or_path") if path else None)

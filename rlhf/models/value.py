@@ -1,0 +1,106 @@
+"""A causal trunk with one number at each position: the critic, and causal reward models."""
+
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoModel
+
+from rlhf.errors import InputError
+from rlhf.models import files
+from rlhf.models.batch import Batch, SpanModel
+from rlhf.models.loading import LoadOptions, from_pretrained, load_transformer, refuse
+
+HEAD_FILE = "value_head.safetensors"
+_DEEPSPEED_CHAT_PREFIXES = ("rwtransformer.", "rwtranrsformer.")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Head(nn.Module):
+    """Multiplies in fp32 whatever the compute type, since a reward's offset may dwarf its spread."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach().clone())
+        self.bias = nn.Parameter(weight.new_zeros(len(weight)) if bias is None else bias.detach().clone())
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return (hidden.float()[:, None] * self.weight.float()).sum(-1) + self.bias.float()
+
+
+class ValueModel(SpanModel):
+    def __init__(self, trunk: Any, head: Head) -> None:
+        super().__init__(trunk)
+        self.head = head
+        self.eval()
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[positions read, labels]"""
+        return self.head(self.transformer(**batch.inputs).last_hidden_state[batch.rows, batch.columns])
+
+
+class Format(Enum):
+    CLASSIFIER = auto()
+    DEEPSPEED_CHAT = auto()
+    EXPORTED_CRITIC = auto()
+    NO_HEAD = auto()
+
+
+def detect_format(location: str) -> Format:
+    if files.adapter_base(location):
+        path = files.find(location, "adapter_config.json")
+        return Format.CLASSIFIER if path and "SEQ_CLS" in path.read_text() else Format.NO_HEAD
+    architectures = files.read_config(location).architectures or []
+    if files.find(location, HEAD_FILE):
+        return Format.EXPORTED_CRITIC
+    if any(key.startswith((*_DEEPSPEED_CHAT_PREFIXES, "v_head.")) for key in _weights(location)):
+        return Format.DEEPSPEED_CHAT
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in architectures)
+    return Format.CLASSIFIER if is_classifier else Format.NO_HEAD
+
+
+def output_width(config: Any) -> int:
+    """OPT-350m projects its hidden states down before they leave the trunk."""
+    return int(getattr(config, "word_embed_proj_dim", None) or config.get_text_config().hidden_size)
+
+
+def as_value_model(classifier: Any) -> ValueModel | None:
+    """None for an encoder, which has no value for a prefix."""
+    head = getattr(classifier, "score", None)
+    if type(classifier.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not isinstance(head, nn.Linear):
+        return None
+    return ValueModel(classifier.base_model, Head(head.weight, head.bias))
+
+
+def load_exported_critic(location: str, options: LoadOptions) -> ValueModel:
+    path = files.find(location, HEAD_FILE)
+    assert path is not None
+    with files.loading(location):
+        return ValueModel(load_transformer(AutoModel, location, options), Head(**files.read_tensors(path)))
+
+
+def load_deepspeed_chat(location: str, options: LoadOptions) -> ValueModel:
+    config, saved = files.read_config(location), _weights(location)
+    refuse(location, "has zero-length weights", (key for key, tensor in saved.items() if not tensor.numel()))
+    refuse(location, "lacks the weights", {"v_head.weight"} - set(saved))
+    if saved["v_head.weight"].shape != (1, output_width(config)):
+        raise InputError(
+            f"v_head.weight in '{location}' has shape {list(saved['v_head.weight'].shape)}, but its config.json "
+            f"calls for [1, {output_width(config)}]. Use the config of the model it was trained from."
+        )
+    trunk_weights = {
+        key.removeprefix(prefix): tensor
+        for key, tensor in saved.items()
+        for prefix in _DEEPSPEED_CHAT_PREFIXES
+        if key.startswith(prefix)
+    }
+    trunk = from_pretrained(MODEL_MAPPING[type(config)], location, config, options, trunk_weights)
+    bias = saved.get("v_head.bias", torch.zeros(1))
+    return ValueModel(trunk, Head(saved["v_head.weight"].float(), bias.float()))
+
+
+def _weights(location: str) -> dict[str, Tensor]:
+    path = files.find(location, *_WEIGHT_FILES)
+    with files.loading(location):
+        return files.read_tensors(path) if path else {}

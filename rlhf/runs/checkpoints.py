@@ -1,0 +1,166 @@
+"""Checkpoints: whole fp32 tensors by name and a JSON manifest, the same for every engine and world size."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rlhf.engine.base import WEIGHT, Learner
+from rlhf.engine.ranks import Ranks
+from rlhf.errors import InputError, StorageError
+from rlhf.runs.storage import DRAFT_PREFIX, draft_of, publish, write_synced, writing
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+_SHARD_ELEMENTS = 2**25
+"""Tensors pass through host memory a shard at a time."""
+
+Key = tuple[str, str, str]  # the model, the field and the tensor's name
+
+
+class Checkpoints:
+    """Every method is collective. Only the main rank touches the disk, so nodes need not share one."""
+
+    def __init__(self, run_dir: Path, ranks: Ranks) -> None:
+        self._root = run_dir / "checkpoints"
+        self._ranks = ranks
+
+    def save(self, step: int, models: Mapping[str, Learner], state: dict[str, Any]) -> None:
+        draft = draft_of(self._folder(step))
+        self._ranks.on_main(lambda: self._clear_drafts(draft))
+        shards = {}
+        try:
+            for number, keys in enumerate(_shard_keys(models)):
+                tensors = {"/".join(key): models[key[0]].read(key[2], key[1]) for key in keys}
+                name = f"tensors-{number:05}.safetensors"
+                shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
+            content = {"shards": shards, "updates": {n: m.updates for n, m in models.items()}, "state": state}
+            self._ranks.on_main(lambda: self._publish(step, content))
+        except StorageError:
+            self._ranks.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
+            raise
+
+    def load(self, step: int, models: Mapping[str, Learner]) -> None:
+        """Set the weights and the optimizers. Check `is_whole` first."""
+        manifest = self._ranks.on_main(lambda: self._manifest(step))
+        for name, model in models.items():
+            model.updates = manifest["updates"][name]
+        for shard in manifest["shards"]:
+            tensors = safetensors.torch.load_file(self._folder(step) / shard) if self._ranks.is_main else {}
+            for key in self._ranks.gather(list(tensors))[0]:
+                model_name, field, name = key.split("/")
+                model = models[model_name]
+                tensor = tensors[key] if tensors else torch.empty(model.shapes[name])
+                model.write(name, field, self._ranks.broadcast(tensor.to(model.device)))
+        for model in models.values():
+            if not model.updates:
+                _reset_optimizer(model)
+
+    def state(self, step: int) -> dict[str, Any]:
+        return dict(self._ranks.on_main(lambda: self._manifest(step))["state"])
+
+    def is_whole(self, step: int) -> bool:
+        return self._ranks.on_main(lambda: self._is_whole(step))
+
+    def newest_whole(self, note: Callable[[str], None]) -> int | None:
+        steps = self.steps()
+        for step in reversed(steps):
+            if self.is_whole(step):
+                return step
+            note(f"Checkpoint {self._folder(step)} is damaged: falling back to the one before.")
+        if steps:
+            raise InputError(f"Every checkpoint in {self._root} is damaged. Start again in another output_dir.")
+        return None
+
+    def steps(self) -> list[int]:
+        return self._ranks.on_main(self._steps)
+
+    def prune(self, newest: int, keep: int, protected: Collection[int | None]) -> None:
+        def remove_old() -> None:
+            steps = self._steps()
+            for step in [step for step in steps if step <= newest][:-keep]:
+                if step not in protected:
+                    with writing(self._root):
+                        shutil.rmtree(self._folder(step).rename(draft_of(self._folder(step))))
+
+        self._ranks.on_main(remove_old)
+
+    def _folder(self, step: int) -> Path:
+        return self._root / f"step-{step:06}"
+
+    def _steps(self) -> list[int]:
+        numbers = (path.name.removeprefix("step-") for path in self._root.glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def _clear_drafts(self, draft: Path) -> None:
+        with writing(draft):
+            for stale in self._root.glob(f"{DRAFT_PREFIX}*"):
+                shutil.rmtree(stale)
+            draft.mkdir(parents=True)
+
+    def _publish(self, step: int, content: dict[str, Any]) -> None:
+        folder = self._folder(step)
+        manifest = {"format_version": FORMAT_VERSION, "crc32": _checksum(content), "content": content}
+        with writing(folder):
+            write_synced(draft_of(folder) / _MANIFEST, json.dumps(manifest).encode())
+            publish(draft_of(folder), folder)
+
+    def _manifest(self, step: int) -> dict[str, Any]:
+        manifest = json.loads((self._folder(step) / _MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self._folder(step)} has format version {manifest['format_version']}, and this release "
+                f"reads up to {FORMAT_VERSION}. Upgrade guarded-rlhf."
+            )
+        if manifest["crc32"] != _checksum(manifest["content"]):
+            raise ValueError("the manifest does not match its checksum")
+        return dict(manifest["content"])
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            shards = self._manifest(step)["shards"]
+            return all(zlib.crc32((self._folder(step) / name).read_bytes()) == crc for name, crc in shards.items())
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+
+def _shard_keys(models: Mapping[str, Learner]) -> Iterator[list[Key]]:
+    keys: list[Key] = []
+    elements = 0
+    for model_name, model in models.items():
+        # Before the first update there is nothing in an optimizer worth the disk space.
+        for field in model.fields if model.updates else (WEIGHT,):
+            for name, shape in model.shapes.items():
+                if elements >= _SHARD_ELEMENTS:
+                    yield keys
+                    keys, elements = [], 0
+                keys.append((model_name, field, name))
+                elements += shape.numel()
+    yield keys
+
+
+def _reset_optimizer(model: Learner) -> None:
+    for name in model.shapes:
+        weight = model.read(name, WEIGHT)
+        for field in model.fields[1:]:
+            model.write(name, field, weight if field == "ema" else torch.zeros_like(weight))
+
+
+def _write_shard(path: Path, tensors: dict[str, Tensor]) -> int:
+    content = safetensors.torch.save({key: tensor.cpu().contiguous() for key, tensor in tensors.items()})
+    with writing(path):
+        write_synced(path, content)
+    return zlib.crc32(content)
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content).encode())

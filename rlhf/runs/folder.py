@@ -1,0 +1,79 @@
+"""A run's folder and its logs. Only the main rank touches it."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlhf.errors import InputError
+from rlhf.runs.storage import replace_file, strict_json, writing
+
+LOGS = ("metrics", "events", "samples")
+_RUN_CONTENTS = ("actor", "actor_ema", "actor_best", "critic", "checkpoints", "config.yaml", "report.html")
+
+
+def choose_folder(output_dir: str | None, resume: bool) -> Path:
+    """Checks that the folder may be used, without creating anything."""
+    if output_dir is None:
+        if resume:
+            raise InputError("--resume needs the run's folder: add output_dir=RUN_DIR.")
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+        return next(path for name in names if not (path := Path("runs", name)).exists())
+    path = Path(output_dir).expanduser()
+    if path.exists() and not path.is_dir():
+        raise InputError(f"output_dir {path} is a file. Choose a folder.")
+    held = [name for name in (*_RUN_CONTENTS, *(f"{log}.jsonl" for log in LOGS)) if (path / name).exists()]
+    if held and not resume:
+        raise InputError(
+            f"{path} holds an earlier run ({', '.join(held[:3])}), which is never overwritten. "
+            "Choose another output_dir, or go on with --resume."
+        )
+    if held and not (path / "metrics.jsonl").exists() and not (path / "checkpoints").exists():
+        raise InputError(f"{path} holds {held[0]} but no run to resume. Choose another output_dir.")
+    return path
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = FileLock(path / ".lock", timeout=0)
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise InputError(f"Another run is writing to {path}. Stop it, or choose another folder.") from None
+
+    def rewind(self, log_sizes: dict[str, int]) -> None:
+        """Cut the logs back to where a checkpoint saw them. The steps after it are about to be repeated."""
+        with writing(self.path):
+            (self.path / "result.json").unlink(missing_ok=True)
+            for log in LOGS:
+                with self._log(log).open("ab") as file:
+                    file.truncate(min(file.tell(), log_sizes.get(log, 0)))
+
+    def log_sizes(self) -> dict[str, int]:
+        sizes = {}
+        for log in LOGS:
+            with writing(self._log(log)), self._log(log).open("ab") as file:
+                os.fsync(file.fileno())
+                sizes[log] = file.tell()
+        return sizes
+
+    def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
+        with writing(self._log(log)), self._log(log).open("a", encoding="utf-8") as file:
+            file.writelines(strict_json(row) + "\n" for row in rows)
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        replace_file(self.path / name, strict_json(content, indent=2) + "\n")
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _log(self, log: str) -> Path:
+        return self.path / f"{log}.jsonl"

@@ -1,0 +1,79 @@
+"""Writes that leave either the old thing or the new one, and that explain a full disk."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from rlhf.errors import StorageError, first_line
+
+DRAFT_PREFIX = ".draft-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise StorageError(
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. Earlier checkpoints "
+            "are whole. Free some disk space or fix the path, then go on with --resume."
+        ) from error
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(DRAFT_PREFIX + path.name)
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace_file(path: Path, text: str) -> None:
+    with writing(path):
+        write_synced(draft_of(path), text.encode())
+        draft_of(path).replace(path)
+
+
+def publish(draft: Path, folder: Path) -> None:
+    old = draft_of(draft)
+    shutil.rmtree(old, ignore_errors=True)
+    if folder.exists():
+        folder.rename(old)
+    draft.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        with writing(folder):
+            draft.mkdir(parents=True)
+            yield draft
+            publish(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN: it is written as null."""
+    return json.dumps(_finite(value), allow_nan=False, indent=indent)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

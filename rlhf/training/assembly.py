@@ -1,0 +1,133 @@
+"""Builds a trainer that is ready for its next step, from scratch or from a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from rlhf.config import Config
+from rlhf.data.pretrain import TextBlocks
+from rlhf.engine.base import Engine, Learner
+from rlhf.errors import InputError
+from rlhf.guards.findings import Event
+from rlhf.models import files
+from rlhf.models.actor import LanguageModel, fingerprint, make_trainable
+from rlhf.models.critic import calibrate_head, load_critic
+from rlhf.runs.checkpoints import Checkpoints
+from rlhf.training.baseline import Baseline, measure_baseline
+from rlhf.training.observer import Observer
+from rlhf.training.parts import Parts, learner_options, load_parts
+from rlhf.training.probe import Probe
+from rlhf.training.recorder import Recorder
+from rlhf.training.trainer import Trainer, seed_user_code
+from rlhf.training.update import Updater
+
+_QUICK_JUNK_PAIRS = 16
+
+
+@dataclass(frozen=True)
+class Loaded:
+    parts: Parts
+    actor: Learner
+    critic: Learner
+    critic_needs_calibration: bool
+    pretraining: TextBlocks | None
+    actor_fingerprint: int
+
+
+def load_models(config: Config, engine: Engine, observer: Observer) -> Loaded:
+    fingerprints = []
+
+    def place_actor(module: LanguageModel) -> Learner:
+        fingerprints.append(fingerprint(module))
+        make_trainable(module, config.actor)
+        return engine.learner(module, config.actor, config.actor.ema_decay if config.actor.ema else None)
+
+    parts = load_parts(config, engine, observer.note, place_actor)
+    config, tokenizer = parts.config, parts.vocabulary.tokenizer
+    options = learner_options(config, engine, config.critic.lora_rank)
+    module, needs_calibration = engine.ranks.together(lambda: load_critic(config, tokenizer, options))
+    torch.manual_seed(config.seed)
+    make_trainable(module, config.critic)
+    critic = engine.learner(module, config.critic)
+    pretraining = None
+    if config.pretrain.path:
+        longest = config.data.max_prompt_tokens + config.generation.max_answer_tokens
+        block = min(longest, files.context_length(parts.actor.module.transformer.config) or longest)
+        pretraining = engine.ranks.together(lambda: TextBlocks(config.pretrain, tokenizer, block, config.seed))
+    return Loaded(parts, cast(Learner, parts.actor), critic, needs_calibration, pretraining, fingerprints[0])
+
+
+def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, resume: bool) -> Trainer:
+    checkpoints = Checkpoints(folder, engine.ranks)
+    step = checkpoints.newest_whole(observer.note) if resume else None
+    state = None if step is None else checkpoints.state(step)
+    if state:
+        _refuse_changes(state["origin"], _settings_that_must_hold(config))
+    elif resume:
+        observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
+
+    loaded = load_models(config, engine, observer)
+    parts, probe = loaded.parts, Probe(loaded.parts)
+    origin = _settings_that_must_hold(config) | {
+        "the prompts (data)": parts.prompts.fingerprint,
+        f"the weights of actor.model, as {learner_options(config, engine, config.actor.lora_rank).dtype}": loaded.actor_fingerprint,
+    }
+    if state:
+        _refuse_changes(state["origin"], origin)
+        baseline, warnings = Baseline.from_state(state["baseline"]), list[Event]()
+        if config.generation.min_answer_tokens is not None:
+            baseline.floor = config.generation.min_answer_tokens
+    else:
+        baseline, warnings = _calibrate(loaded, probe, observer)
+
+    updater = Updater(parts.config, engine, loaded.actor, loaded.critic, baseline.distribution(parts), loaded.pretraining)
+    trainer = Trainer(parts, updater, probe, baseline, Recorder(folder, parts.config, engine.ranks, observer), origin)
+    trainer.recorder.open(step or 0, state["log_sizes"] if state else {}, baseline.summary())
+    if state and step is not None:
+        trainer.resume(step, state)
+    else:
+        trainer.recorder.decisions(warnings)
+        trainer.save(verified=trainer.verdict().verified)
+    return trainer
+
+
+def _calibrate(loaded: Loaded, probe: Probe, observer: Observer) -> tuple[Baseline, list[Event]]:
+    config, ranks = loaded.parts.config, loaded.parts.engine.ranks
+    observer.note("Calibrating on the reference's answers")
+    seed_user_code(config.seed, 0, ranks.rank)
+    baseline, rollout, profile = measure_baseline(loaded.parts, probe, _QUICK_JUNK_PAIRS)
+    if loaded.critic_needs_calibration and config.reward.calibrate:
+        calibrate_head(loaded.critic, [answer.span for answer in rollout.answers], ranks)
+    findings = profile.findings() if profile else []
+    return baseline, [Event(finding.step, finding.kind, "warn", finding.message) for finding in findings]
+
+
+def _settings_that_must_hold(config: Config) -> dict[str, Any]:
+    """A checkpoint's weights and calibration mean nothing under other values of these."""
+    rewards = [source.model_dump(include={"model", "function", "label", "weight"}) for source in config.reward.sources]
+    for reward in rewards:
+        # A function may move or be mended, and a service may come back at another address.
+        reward["function"] = reward["function"] and reward["function"].rpartition(":")[2]
+    return {
+        "seed": config.seed,
+        "actor.ema": config.actor.ema,
+        "reference.model": config.reference.model,
+        "reward": rewards,
+        "reward.calibrate": config.reward.calibrate,
+        **{
+            f"{owner}.{key}": getattr(settings, key)
+            for owner, settings in (("actor", config.actor), ("critic", config.critic))
+            for key in ("model", "lora_rank", "lora_modules")
+        },
+    }
+
+
+def _refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, value in now.items():
+        if saved.get(name, value) != value:
+            raise InputError(
+                f"Cannot resume: {name} changed from {saved[name]!r} to {value!r}. "
+                "Put it back, or start a new run in another output_dir."
+            )

@@ -1,0 +1,55 @@
+"""The health probe: the actor with no floor, beside the reference on the same prompts."""
+
+from collections.abc import Iterator
+
+from rlhf.data.order import PromptOrder
+from rlhf.engine.base import Learner, Placed
+from rlhf.guards import detectors
+from rlhf.guards.health import AnswerStats
+from rlhf.guards.verdict import Verdict, judge
+from rlhf.rollout.distribution import Distribution
+from rlhf.training.parts import Parts
+from rlhf.training.rollouts import Rollout, Stream, roll_out, whole_batch, without_floor
+
+_MAX_ROUNDS = 4
+
+
+class Probe:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._order = PromptOrder(parts.prompts.train, parts.config.seed + 1)
+        self._size = whole_batch(parts, parts.config.guards.probe_answers)
+        self._no_floor = without_floor(parts)
+        self._reference: dict[int, Rollout] = {}
+
+    def sample(self, model: Placed, round_: int, distribution: Distribution | None = None) -> Rollout:
+        start = round_ * self._size
+        prompts = self._order.take(start, self._size)
+        return roll_out(self._parts, model, prompts, distribution or self._no_floor, Stream.PROBE, start)
+
+    def reference(self, round_: int = 0) -> Rollout:
+        if round_ not in self._reference:
+            self._reference[round_] = self.sample(self._parts.reference, round_)
+        return self._reference[round_]
+
+    def verdict(self, step: int, learners: dict[str, Learner]) -> Verdict:
+        faults = [
+            f"weights in the {owner}'s {name}"
+            for owner, learner in learners.items()
+            if (name := learner.broken_weight())
+        ]
+        if not faults:
+            verdict = judge(self._rounds(step, faults), step, self._parts.config.kl.target)
+        if faults:
+            return Verdict([detectors.finding("non_finite", step, f"Non-finite {faults[0]}")], urgent=True)
+        return verdict
+
+    def _rounds(self, step: int, faults: list[str]) -> Iterator[tuple[list[AnswerStats], list[AnswerStats]]]:
+        untouched = step == 0 and self._parts.config.reference.model is None
+        for round_ in range(_MAX_ROUNDS):
+            reference = self.reference(round_)
+            actor = reference if untouched else self.sample(self._parts.actor, round_)
+            faults += filter(None, [actor.fault])
+            yield actor.stats, reference.stats
+            if faults or untouched:
+                return
