@@ -1,5 +1,6 @@
 """YAML files and `key.path=value` overrides to a validated config, and back."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,13 @@ from pydantic import ValidationError
 
 from rlhf.config.paths import anchored
 from rlhf.config.schema import Config
+from rlhf.data.rows import Notes
+from rlhf.data.text_file import TextFile
 from rlhf.errors import InputError
 
 _REWARD_KINDS = ("model", "function", "url", "sum")
+_PASTED_SPACING = re.compile(r"^[ \t\xa0]*(?:\w+:[ \t\xa0]+)?", re.MULTILINE)
+"""Indentation and the gap after a key, where editors and web pages leave tabs and no-break spaces."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,15 +32,24 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    if not Path(path).is_file():
+        raise InputError(f"The config {path} is not a file. Check the path.")
+    text = "".join(TextFile(Path(path), None, Notes()).unfenced_lines())
     try:
-        settings = yaml.load(Path(path).read_bytes(), _Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
+        settings = yaml.load(_PASTED_SPACING.sub(_plain_spacing, text), _Loader)
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            f"{path}{f', line {mark.line + 1}' if mark else ''}: {getattr(error, 'problem', None) or error}. "
+            "Write 'key: value', indent nested keys alike, and quote a value that holds ': ' or '#'."
+        ) from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold settings such as 'actor: {{model: ...}}'; see docs/config.md.")
     return anchored(with_overrides(settings, overrides), [Path.cwd(), Path(path).parent])
+
+
+def _plain_spacing(match: re.Match[str]) -> str:
+    return match[0].replace("\t", "  ").replace("\xa0", " ")
 
 
 def with_overrides(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Config:

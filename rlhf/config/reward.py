@@ -25,11 +25,11 @@ class RewardSource(Section):
     """What a model reads: its chat template, prompt and answer joined, or the answer alone."""
     append_eos: bool | None = None
     """End plain text with EOS, as TRL does in training. Default: for causal models with one logit."""
-    max_tokens: int | None = Field(None, ge=4)
+    max_tokens: int | None = Field(default=None, ge=4)
     """The longest text a model reads. Default: its own limit."""
-    timeout: float = Field(60.0, gt=0)
+    timeout: float = Field(default=60.0, gt=0)
     """Seconds to wait for a service's reply."""
-    retries: int = Field(4, ge=0)
+    retries: int = Field(default=4, ge=0)
     """Further attempts after a failed request."""
 
     def _kinds(self) -> list[str]:
@@ -58,9 +58,9 @@ class RewardConfig(RewardSource):
     """Several rewards, each with the keys above, added by weight."""
     calibrate: bool = True
     """Measure scores in standard deviations (σ) from the mean of the reference's answers."""
-    clip: float | None = Field(None, gt=0)
+    clip: float | None = Field(default=None, gt=0)
     """A hard limit on the calibrated score. Without one, scores beyond 5σ are compressed."""
-    cutoff_penalty: float | None = Field(None, ge=0)
+    cutoff_penalty: float | None = Field(default=None, ge=0)
     """σ taken from an answer cut off by the length limit. Default: the share the reference finishes."""
     offload: bool = False
     """Keep reward models in host memory between uses."""

@@ -17,15 +17,15 @@ Schedule = Literal[
 
 
 class LearnerConfig(Section):
-    learning_rate: float | None = Field(None, ge=0)
+    learning_rate: float | None = Field(default=None, ge=0)
     """Default: 1e-5, or 2e-4 with LoRA. A critic trained the same way as the actor follows its rate."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's decay, on matrices only."""
-    lora_rank: int = Field(0, ge=0)
+    lora_rank: int = Field(default=0, ge=0)
     """Train LoRA adapters of this rank; 0 trains every weight."""
     lora_modules: str | None = None
     """Adapt only the linear layers whose name contains this text. Default: all but the output head."""
-    zero_stage: int = Field(0, ge=0, le=3)
+    zero_stage: int = Field(default=0, ge=0, le=3)
     """DeepSpeed's ZeRO stage, under its launcher."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
@@ -38,7 +38,7 @@ class ActorConfig(LearnerConfig):
     """A causal language model, or a LoRA adapter of one."""
     ema: bool = False
     """Also export `actor_ema/`, a moving average of the weights."""
-    ema_decay: float = Field(0.992, ge=0, lt=1)
+    ema_decay: float = Field(default=0.992, ge=0, lt=1)
     """The share of the average that each update keeps."""
     special_tokens: list[str] = Field(default_factory=list)
     """Tokens that fine-tuning added but the saved tokenizer lacks."""
@@ -57,15 +57,15 @@ class ReferenceConfig(Section):
 
 
 class GenerationConfig(Section):
-    max_answer_tokens: int = Field(256, ge=1)
+    max_answer_tokens: int = Field(default=256, ge=1)
     """An answer is cut off here."""
-    min_answer_tokens: int | None = Field(None, ge=0)
+    min_answer_tokens: int | None = Field(default=None, ge=0)
     """The floor, in content tokens. Default: a quarter of the reference's median length, at most 8."""
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """0 is greedy, which needs `guards.enabled: false`."""
-    top_k: int = Field(0, ge=0)
+    top_k: int = Field(default=0, ge=0)
     """0 is off."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """1 is off."""
     stop_tokens: list[int | str] = Field(default_factory=list)
     """More tokens that end an answer, as text or ids."""
@@ -74,23 +74,23 @@ class GenerationConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: int = Field(300, ge=1)
+    steps: int = Field(default=300, ge=1)
     """Rollouts to train on."""
-    data_passes: int | None = Field(None, ge=1)
+    data_passes: int | None = Field(default=None, ge=1)
     """Replaces `steps`: go through the prompts this many times."""
-    stop_after: int | None = Field(None, ge=1)
+    stop_after: int | None = Field(default=None, ge=1)
     """Finish after this many applied steps, without shortening the schedule."""
-    batch_size: int = Field(8, ge=1)
+    batch_size: int = Field(default=8, ge=1)
     """Answers a step, over all ranks."""
-    micro_batch_tokens: int | None = Field(None, ge=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass; gradients accumulate over passes. Default: 768 on a CPU, 4096 on a GPU."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The compute type. `auto` is fp32 on a CPU, and bf16 on a GPU that has it, else fp16."""
     schedule: Schedule = "constant_with_warmup"
     """The learning-rate schedule, as in transformers."""
-    warmup_steps: int = Field(10, ge=0)
+    warmup_steps: int = Field(default=10, ge=0)
     """Steps over which the learning rate rises."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     gather_for_rollout: bool | None = None
     """ZeRO-3: gather a model once a rollout, not once a token. Default: when it fits in free memory."""
@@ -99,62 +99,62 @@ class TrainConfig(Section):
 
 
 class PPOConfig(Section):
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over a step's answers."""
-    minibatches: int = Field(1, ge=1)
+    minibatches: int = Field(default=1, ge=1)
     """Updates in each pass."""
-    clip: float = Field(0.2, gt=0)
+    clip: float = Field(default=0.2, gt=0)
     """The clip on the probability ratio."""
-    value_clip: float = Field(0.2, gt=0)
+    value_clip: float = Field(default=0.2, gt=0)
     """The clip on a value's change."""
-    gamma: float = Field(1.0, ge=0, le=1)
+    gamma: float = Field(default=1.0, ge=0, le=1)
     """The discount."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """GAE's λ."""
-    entropy_bonus: float = Field(0.0, ge=0)
+    entropy_bonus: float = Field(default=0.0, ge=0)
     """The weight of the entropy in the actor's objective."""
     whiten: bool = True
     """Whiten advantages over the whole batch."""
 
 
 class KLConfig(Section):
-    coefficient: float = Field(0.1, ge=0)
+    coefficient: float = Field(default=0.1, ge=0)
     """The penalty for a nat of KL from the reference, in σ of the reward."""
-    target: float | None = Field(6.0, gt=0)
+    target: float | None = Field(default=6.0, gt=0)
     """The KL per answer that the coefficient adapts to; null keeps it fixed."""
-    early_stop: float | None = Field(0.05, gt=0)
+    early_stop: float | None = Field(default=0.05, gt=0)
     """End a step's updates once the policy has moved this far per token from the one that sampled."""
 
 
 class GuardsConfig(Section):
     enabled: bool = True
     """false: still measured and reported, never acted on."""
-    probe_every: int = Field(50, ge=1)
+    probe_every: int = Field(default=50, ge=1)
     """Steps between floor-free health probes. Checkpoints and suspicious steps get one too."""
-    probe_answers: int = Field(64, ge=2)
+    probe_answers: int = Field(default=64, ge=2)
     """Answers in a probe, and in the reward's calibration."""
-    max_rollbacks: int = Field(3, ge=0)
+    max_rollbacks: int = Field(default=3, ge=0)
     """Rollbacks before the run stops."""
 
 
 class CheckpointConfig(Section):
-    every: int = Field(50, ge=1)
+    every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
-    keep: int = Field(2, ge=1)
+    keep: int = Field(default=2, ge=1)
     """Recent checkpoints kept, besides the last healthy and the best."""
 
 
 class EvalConfig(Section):
-    every: int = Field(100, ge=0)
+    every: int = Field(default=100, ge=0)
     """Steps between evaluations; 0 evaluates only at the end."""
-    answers: int = Field(64, ge=0)
+    answers: int = Field(default=64, ge=0)
     """Answers to held-out prompts in an evaluation; 0 turns evaluation off."""
 
 
 class LogConfig(Section):
-    samples: int = Field(4, ge=0)
+    samples: int = Field(default=4, ge=0)
     """Answers of each step written to `samples.jsonl`."""
-    print_answers_every: int = Field(0, ge=0)
+    print_answers_every: int = Field(default=0, ge=0)
     """Steps between printing those answers; 0 is never."""
     tensorboard: bool = False
     """Write TensorBoard scalars."""
@@ -169,7 +169,7 @@ class Config(Section):
 
     output_dir: Location | None = None
     """Default: a new folder under `runs/`."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the prompt order, the samples and new weights."""
     actor: ActorConfig
     critic: CriticConfig = Field(default_factory=CriticConfig)

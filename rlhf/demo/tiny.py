@@ -17,7 +17,9 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Any:
     """Laid out like OPT's: BOS is EOS, and `<|endoftext|>` is seven ordinary tokens."""
     tokenizer = Tokenizer(models.BPE())
     marker_pieces = pre_tokenizers.Split(Regex(r"[<|>]|(?<=end)of(?=text)"), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([marker_pieces, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [marker_pieces, pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
@@ -27,7 +29,9 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Any:
     )
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.post_processor = processors.TemplateProcessing(single="</s> $A", special_tokens=[("</s>", EOS)])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="</s>", eos_token="</s>", pad_token="<pad>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="</s>", eos_token="</s>", pad_token="<pad>"
+    )
 
 
 def new_opt(tokenizer: Any, width: int, context: int) -> Any:

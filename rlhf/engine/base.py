@@ -80,6 +80,8 @@ class Engine(Protocol):
     dtype: torch.dtype
     loss_scale: LossScale
 
-    def learner(self, module: nn.Module, settings: LearnerConfig, ema_decay: float | None = None) -> Learner: ...
+    def learner(
+        self, module: nn.Module, settings: LearnerConfig, ema_decay: float | None = None
+    ) -> Learner: ...
 
     def frozen(self, module: nn.Module, *, shard: bool, offload: bool) -> Placed: ...

@@ -36,7 +36,9 @@ class PlainEngine:
 
     def first_broken(self, names: Iterable[str], sizes: Tensor, limit: float = torch.inf) -> str | None:
         """The last layer's first: that is where a backward pass starts, and NaN spreads from there."""
-        broken = [name for name, size in zip(names, self.ranks.sum(sizes).tolist(), strict=True) if not size < limit]
+        broken = [
+            name for name, size in zip(names, self.ranks.sum(sizes).tolist(), strict=True) if not size < limit
+        ]
         return broken[-1] if broken else None
 
 
@@ -73,7 +75,9 @@ class PlainModel:
 
     def _autocast(self) -> torch.autocast:
         sixteen_bit = self.engine.dtype != torch.float32
-        return torch.autocast(self.device.type, self.engine.dtype if sixteen_bit else None, enabled=sixteen_bit)
+        return torch.autocast(
+            self.device.type, self.engine.dtype if sixteen_bit else None, enabled=sixteen_bit
+        )
 
 
 class PlainLearner(PlainModel):
@@ -122,7 +126,9 @@ class PlainLearner(PlainModel):
 
     def _gradient_norms(self) -> Tensor:
         zero = torch.zeros(1, device=self.device)
-        return torch.stack(torch._foreach_norm([zero if w.grad is None else w.grad for w in self._weights.values()]))
+        return torch.stack(
+            torch._foreach_norm([zero if w.grad is None else w.grad for w in self._weights.values()])
+        )
 
 
 def magnitudes(tensors: Iterable[Tensor]) -> Tensor:

@@ -63,7 +63,9 @@ def _start_deepspeed(config: Config) -> tuple[Engine, list[str]]:
             f"train.batch_size is {config.train.batch_size}, over all ranks, and there are {ranks.size} "
             "ranks. Give each at least one answer."
         )
-    dtype, notes = choose_dtype(config.train.dtype, describe_device(device), bool(accelerator.is_fp16_supported()))
+    dtype, notes = choose_dtype(
+        config.train.dtype, describe_device(device), bool(accelerator.is_fp16_supported())
+    )
     if any(model.offload_optimizer and not model.zero_stage for model in (config.actor, config.critic)):
         notes.append("offload_optimizer has no effect at ZeRO stage 0: use stage 1, 2 or 3.")
     return DeepSpeedEngine(config.train, device, DTYPES[dtype], ranks), notes

@@ -31,7 +31,9 @@ class DeepSpeedEngine(PlainEngine):
             return super().frozen(module, shard=False, offload=offload)
         return ZeroModel(self, module.requires_grad_(False), 3, None, "offload_param" if offload else None)
 
-    def start(self, module: nn.Module, stage: int, optimizer: AdamW | None, offload: str | None = None) -> Any:
+    def start(
+        self, module: nn.Module, stage: int, optimizer: AdamW | None, offload: str | None = None
+    ) -> Any:
         bucket = min(_BUCKET_ELEMENTS, 2 * sum(weight.numel() for weight in module.parameters()))
         zero: dict[str, Any] = {
             "stage": stage,
@@ -84,10 +86,15 @@ class ReplicatedLearner(PlainLearner):
 
 class ZeroModel:
     def __init__(
-        self, engine: DeepSpeedEngine, module: nn.Module, stage: int, optimizer: AdamW | None, offload: str | None
+        self,
+        engine: DeepSpeedEngine,
+        module: nn.Module,
+        stage: int,
+        optimizer: AdamW | None,
+        offload: str | None,
     ) -> None:
         self.engine = engine
-        self.module = module
+        self.module: Any = module
         self.device = engine.device
         self.micro_batch_tokens = engine.micro_batch_tokens
         self._stage = stage
@@ -122,7 +129,7 @@ class ZeroModel:
     def _release(self) -> None:
         """Drop what ZeRO-3 has prefetched for a pass that is not coming."""
         if self._stage == 3:
-            self._deepspeed.empty_partition_cache()
+            self._deepspeed.optimizer.empty_partition_cache()
 
 
 class ZeroLearner(ZeroModel):
@@ -143,6 +150,10 @@ class ZeroLearner(ZeroModel):
         for index, weight in enumerate(self._weights.values()):
             weight.register_hook(partial(self._note_peak, index))
         self._has_state = False
+        if settings.zero_stage < 3:
+            # These stages map the state of every group as soon as the first one has stepped.
+            for group in self._optimizer.param_groups:
+                self._optimizer.state_of(*group["params"])
 
     def backward(self, loss: Tensor) -> None:
         self._deepspeed.optimizer.loss_scaler.cur_scale = self.engine.loss_scale.value
@@ -154,7 +165,7 @@ class ZeroLearner(ZeroModel):
         return self.engine.first_broken(self._weights, self._peaks.clone(), limit)
 
     def broken_weight(self) -> str | None:
-        weights = {name: getattr(w, "ds_tensor", w) for name, w in self.module.named_parameters()}
+        weights = {name: self._own_part(w) for name, w in self.module.named_parameters()}
         return self.engine.first_broken(weights, magnitudes(weights.values()).to(self.device))
 
     def step(self, learning_rate: float) -> float:
@@ -166,7 +177,6 @@ class ZeroLearner(ZeroModel):
         self._step(None)
 
     def read(self, name: str, field: str) -> Tensor:
-        self._release()
         if field == WEIGHT:
             return fragments.safe_get_full_fp32_param(self._weights[name])
         self._create_state()
@@ -176,12 +186,13 @@ class ZeroLearner(ZeroModel):
         weight, value = self._weights[name], value.to(self.device)
         if field != WEIGHT:
             self._create_state()
-            fragments.safe_set_full_optimizer_state(weight, value, field)
-            return
-        self._release()
-        fragments.safe_set_full_fp32_param(weight, value)
-        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+        if self._stage == 3:
+            self._write_shard(weight, field, value)
+        elif field == WEIGHT:
+            fragments.safe_set_full_fp32_param(weight, value)
             weight.data.copy_(value)
+        else:
+            fragments.safe_set_full_optimizer_state(weight, value, field)
 
     def frozen_tensors(self) -> Iterator[tuple[str, Tensor]]:
         self._release()
@@ -190,6 +201,24 @@ class ZeroLearner(ZeroModel):
                 with deepspeed.zero.GatheredParameters(weight):
                     whole = weight.detach().clone()
                 yield name, whole
+
+    def _write_shard(self, weight: Any, field: str, value: Tensor) -> None:
+        """DeepSpeed's own setter fails on a tensor that does not divide evenly among the ranks."""
+        ranks = self.engine.ranks
+        padded = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks.size))
+        shard = padded.view(ranks.size, -1)[ranks.rank]
+        if field == WEIGHT:
+            self._release()
+            fragments.safe_set_local_fp32_param(weight, shard)
+            weight.ds_tensor.data.copy_(shard)
+        else:
+            fragments.safe_set_local_optimizer_state(weight, shard, field)
+
+    def _own_part(self, weight: Any) -> Tensor:
+        """Under ZeRO-3, this rank's shard without its padding."""
+        if self._stage < 3:
+            return weight
+        return weight.ds_tensor[: max(0, weight.ds_numel - self.engine.ranks.rank * len(weight.ds_tensor))]
 
     def _note_peak(self, index: int, gradient: Tensor) -> None:
         self._peaks[index] += magnitudes([gradient])[0]

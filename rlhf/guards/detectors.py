@@ -134,7 +134,9 @@ def _change(kind: Kind, seen: str, actor: Figure, reference: Figure, limit: floa
 def _fall(kind: Kind, seen: str, actor: Figure, reference: Figure, to_share: float) -> Symptom:
     ratio = actor.mean / reference.mean
     error = math.hypot(actor.error, ratio * reference.error) / reference.mean
-    return Symptom(kind, _against(seen, actor, reference), (1 - ratio) / (1 - to_share), error / (1 - to_share))
+    return Symptom(
+        kind, _against(seen, actor, reference), (1 - ratio) / (1 - to_share), error / (1 - to_share)
+    )
 
 
 def _per_token(health: Health) -> Figure:

@@ -57,7 +57,12 @@ class Monitor:
         self.policy = Policy(config.guards.max_rollbacks)
 
     def review(
-        self, step: int, numbers: StepNumbers, probe: Callable[[], Verdict], due: bool, healthy_step: int | None
+        self,
+        step: int,
+        numbers: StepNumbers,
+        probe: Callable[[], Verdict],
+        due: bool,
+        healthy_step: int | None,
     ) -> tuple[list[Event], Verdict | None]:
         """This step's decisions, and the verdict on the actor if one was reached. `due` demands one."""
         self._remember(numbers)
@@ -82,7 +87,11 @@ class Monitor:
         return events, verdict
 
     def state_dict(self) -> dict[str, Any]:
-        return {"memory": asdict(self._memory), "policy": asdict(self.policy), "losses": self._losses.state_dict()}
+        return {
+            "memory": asdict(self._memory),
+            "policy": asdict(self.policy),
+            "losses": self._losses.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         answers = [AnswerStats(**answer) for answer in state["memory"]["answers"]]

@@ -30,6 +30,8 @@ def _share(items: Sequence[Hashable]) -> float:
 
 
 def _is_marker_tail(word: str, markers: Sequence[str]) -> bool:
-    return len(word) > 1 and word.endswith(">") and all(
-        any(piece in marker for marker in markers) for piece in word.split(">")
+    return (
+        len(word) > 1
+        and word.endswith(">")
+        and all(any(piece in marker for marker in markers) for piece in word.split(">"))
     )

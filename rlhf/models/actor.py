@@ -26,7 +26,9 @@ class LanguageModel(SpanModel):
         """[positions read, vocabulary]"""
         count, width = batch.inputs["input_ids"].shape
         if self.packed:
-            return self.transformer(**batch.inputs, logits_to_keep=batch.columns if count == 1 else 1).logits.flatten(0, 1)
+            return self.transformer(
+                **batch.inputs, logits_to_keep=batch.columns if count == 1 else 1
+            ).logits.flatten(0, 1)
         skipped = batch.first_column if self._can_skip_logits else 0
         output = self.transformer(**batch.inputs, **({"logits_to_keep": width - skipped} if skipped else {}))
         if batch.inputs["use_cache"]:
@@ -60,7 +62,9 @@ def end_token_ids(model: LanguageModel, tokenizer: Any, stop_tokens: list[int | 
     ids = {_token_id(tokenizer, token, model.vocabulary_size) for token in stop_tokens}
     for source in (transformer.generation_config, transformer.config.get_text_config(), tokenizer):
         named = getattr(source, "eos_token_id", None)
-        ids |= {i for i in (named if isinstance(named, list) else [named]) if i in range(model.vocabulary_size)}
+        ids |= {
+            i for i in (named if isinstance(named, list) else [named]) if i in range(model.vocabulary_size)
+        }
     if not ids:
         raise InputError("The actor has no end token. Name one in generation.stop_tokens.")
     return ids

@@ -32,9 +32,15 @@ def load_critic(config: Config, tokenizer: Any, options: LoadOptions) -> tuple[V
         if found is Format.DEEPSPEED_CHAT:
             return value.load_deepspeed_chat(candidate, options), True
         if found is Format.CLASSIFIER:
-            model = value.as_value_model(load_transformer(AutoModelForSequenceClassification, candidate, options))
+            model = value.as_value_model(
+                load_transformer(AutoModelForSequenceClassification, candidate, options)
+            )
             if model is not None:
-                return (model, True) if len(model.head.weight) == 1 else (_with_new_head(model.transformer), False)
+                return (
+                    (model, True)
+                    if len(model.head.weight) == 1
+                    else (_with_new_head(model.transformer), False)
+                )
             if named:
                 raise InputError(f"critic.model '{named}' is not a causal model. Leave critic.model out.")
     start = named or config.actor.model

@@ -81,7 +81,9 @@ class GeneralDecoder:
         self._mask = _left_padded_mask(lengths, longest, new_tokens).long()
         self._rows = torch.arange(len(prompts), device=model.device)
         self._inputs: dict[str, Any] = {"use_cache": True}
-        self._takes_positions = "position_ids" in inspect.signature(model.module.transformer.forward).parameters
+        self._takes_positions = (
+            "position_ids" in inspect.signature(model.module.transformer.forward).parameters
+        )
 
     def start(self) -> Tensor:
         return self._forward(self._prompts)

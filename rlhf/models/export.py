@@ -19,7 +19,9 @@ from rlhf.runs.storage import replacing_folder
 def export(model: Learner, tokenizer: Any, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
     """Collective. `field` may also name the EMA."""
     tensors = {}
-    for name, tensor in chain(((name, model.read(name, field)) for name in model.shapes), model.frozen_tensors()):
+    for name, tensor in chain(
+        ((name, model.read(name, field)) for name in model.shapes), model.frozen_tensors()
+    ):
         if ranks.is_main:
             tensors[name] = tensor.to("cpu", torch.float32, copy=True)
     ranks.on_main(lambda: _write(model.module, tensors, tokenizer, folder))

@@ -44,7 +44,10 @@ def find(location: str, *names: str) -> Path | None:
 
 def _download(repository: str, name: str) -> Path | None:
     path = cached_file(
-        repository, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        repository,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
     )
     return Path(path) if path else None
 
@@ -57,7 +60,9 @@ def adapter_base(location: str) -> str | None:
     with loading(location):
         base = json.loads(path.read_bytes()).get("base_model_name_or_path")
     if not base or base == location:
-        raise InputError(f"The adapter '{location}' names no base model. Set base_model_name_or_path in {path}.")
+        raise InputError(
+            f"The adapter '{location}' names no base model. Set base_model_name_or_path in {path}."
+        )
     return str(base)
 
 
@@ -111,4 +116,6 @@ def load_tokenizer(location: str, special_tokens: list[str] | None = None) -> An
 def _source(location: str) -> str | None:
     path = find(location, "config.json")
     with loading(location):
-        return adapter_base(location) or (json.loads(path.read_bytes()).get("_name_or_path") if path else None)
+        return adapter_base(location) or (
+            json.loads(path.read_bytes()).get("_name_or_path") if path else None
+        )

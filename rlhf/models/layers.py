@@ -18,7 +18,9 @@ def recompute_layers(model: Any) -> None:
     """Gradient checkpointing in eval mode. transformers' own needs train mode, and with it dropout."""
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     if not layers:
-        raise InputError(f"{type(model).__name__} has no layers to recompute: turn gradient_checkpointing off.")
+        raise InputError(
+            f"{type(model).__name__} has no layers to recompute: turn gradient_checkpointing off."
+        )
     for layer in layers:
         layer.forward = partial(_recomputed, layer.forward)
 
@@ -26,10 +28,8 @@ def recompute_layers(model: Any) -> None:
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # ZeRO-3 needs every layer run to its end, and empties weights that the shape check would compare.
-    return checkpoint(
-        partial(forward, **kwargs), *args, use_reentrant=False, early_stop=False, determinism_check="none"
-    )
+    # ZeRO-3 empties the weights whose shapes the determinism check would compare.
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")
 
 
 class _DecodingLinear(nn.Linear):
@@ -38,7 +38,9 @@ class _DecodingLinear(nn.Linear):
         if input.device.type != "cpu" or not 1 < rows <= _FEW_ROWS or torch.is_grad_enabled():
             return super().forward(input)
         columns = input.reshape(rows, -1).T
-        output = self.weight @ columns if self.bias is None else self.bias[:, None].addmm(self.weight, columns)
+        output = (
+            self.weight @ columns if self.bias is None else self.bias[:, None].addmm(self.weight, columns)
+        )
         return output.T.contiguous().view(*input.shape[:-1], -1)
 
 

@@ -54,7 +54,11 @@ def from_pretrained(
             **({} if state_dict is None else {"state_dict": state_dict}),
         )
     refuse(location, "lacks the weights", set(report["missing_keys"]) - set(supplied))
-    refuse(location, "has empty or misshapen weights", {key for key, *_ in report["mismatched_keys"]} - set(supplied))
+    refuse(
+        location,
+        "has empty or misshapen weights",
+        {key for key, *_ in report["mismatched_keys"]} - set(supplied),
+    )
     return model.eval()
 
 

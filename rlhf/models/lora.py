@@ -54,7 +54,9 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
 def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     """Turn a copy of `model`'s tensors into those of a model with no adapters."""
     for name, layer in _adapted(model):
-        change = tensors.pop(f"{name}.lora_B.{_ADAPTER}.weight") @ tensors.pop(f"{name}.lora_A.{_ADAPTER}.weight")
+        change = tensors.pop(f"{name}.lora_B.{_ADAPTER}.weight") @ tensors.pop(
+            f"{name}.lora_A.{_ADAPTER}.weight"
+        )
         change = layer.scaling[_ADAPTER] * (change.T if layer.fan_in_fan_out else change)
         tensors[f"{name}.weight"] = tensors.pop(f"{name}.base_layer.weight").add_(change)
         if f"{name}.base_layer.bias" in tensors:

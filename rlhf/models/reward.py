@@ -30,21 +30,27 @@ class Encoder(SpanModel):
 
 
 class ModelReward:
-    def __init__(self, source: RewardSource, config: Config, engine: Engine, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, source: RewardSource, config: Config, engine: Engine, note: Callable[[str], None]
+    ) -> None:
         assert source.model is not None
         self._source, self._location, self._note = source, source.model, note
         self._ranks = engine.ranks
         self._cut = 0
         self._next_notice = 1
-        module = engine.ranks.together(lambda: self._load(config, LoadOptions(engine.dtype, config.train.fast_path)))
-        self._model = engine.frozen(module, shard=config.critic.zero_stage == 3, offload=config.reward.offload)
+        module = engine.ranks.together(
+            lambda: self._load(config, LoadOptions(engine.dtype, config.train.fast_path))
+        )
+        self.model = engine.frozen(module, shard=config.critic.zero_stage == 3, offload=config.reward.offload)
 
     def score(
         self, prompts: Sequence[Prompt], answers: Sequence[str], answer_tokens: Sequence[list[int]]
     ) -> list[float | None]:
-        texts = self._ranks.together(lambda: [self._tokens(p, a) for p, a in zip(prompts, answers, strict=True)])
+        texts = self._ranks.together(
+            lambda: [self._tokens(p, a) for p, a in zip(prompts, answers, strict=True)]
+        )
         self._report_cut_answers()
-        outputs = read_spans(self._model, [Span.last(tokens) for tokens in texts])
+        outputs = read_spans(self.model, [Span.last(tokens) for tokens in texts])
         if not outputs:
             return []
         logits = torch.cat(outputs).double()
@@ -56,7 +62,9 @@ class ModelReward:
     def _load(self, config: Config, options: LoadOptions) -> SpanModel:
         self._format = value.detect_format(self._location)
         is_chat = self._format is Format.DEEPSPEED_CHAT
-        self._tokenizer = files.load_tokenizer(self._location, config.actor.special_tokens if is_chat else None)
+        self._tokenizer = files.load_tokenizer(
+            self._location, config.actor.special_tokens if is_chat else None
+        )
         self._tokenizer.truncation_side = "left"
         module: SpanModel
         if is_chat:

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlhf.config import Config
 from rlhf.config.reward import RewardSource
 from rlhf.data.prompt import Prompt
-from rlhf.engine.base import Engine
+from rlhf.engine.base import Engine, Placed
 from rlhf.models.reward import ModelReward
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.service import ServiceReward
@@ -30,10 +30,12 @@ class Reward:
         self._is_sum = bool(config.reward.sum)
         self._scale = config.reward.weight if self._is_sum else 1.0
         self._sources: dict[str, tuple[float, Source]] = {}
+        self.models: list[Placed] = []
         for number, settings in enumerate(config.reward.sources, 1):
             source: Source
             if settings.model:
                 source = ModelReward(settings, config, engine, note)
+                self.models.append(source.model)
             else:
                 source = self._ranks.together(partial(_without_model, settings))
             name = _name(settings)

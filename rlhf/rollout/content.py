@@ -27,7 +27,12 @@ class Vocabulary:
     """What each token is worth, and which ones end an answer."""
 
     def __init__(
-        self, tokenizer: Any, size: int, end_ids: Collection[int], markers: Sequence[str], device: torch.device
+        self,
+        tokenizer: Any,
+        size: int,
+        end_ids: Collection[int],
+        markers: Sequence[str],
+        device: torch.device,
     ) -> None:
         self.tokenizer = tokenizer
         self.size = size
@@ -43,7 +48,8 @@ class Vocabulary:
         special |= {*tokenizer.all_special_ids, *end_ids}
         spaced = {i for token, i in tokenizer.get_vocab().items() if token.startswith("▁")}
         traits = [
-            self._traits("" if i in special else " " * (i in spaced) + text) for i, text in enumerate(self._texts)
+            self._traits("" if i in special else " " * (i in spaced) + text)
+            for i, text in enumerate(self._texts)
         ]
         self.traits = torch.tensor(traits, device=device)  # [vocabulary, 6]
         self.solid = self.traits[:, 0].bool()
@@ -58,7 +64,9 @@ class Vocabulary:
     def text(self, prompt: list[int], answer: list[int]) -> str:
         """Decoded after the prompt's tail, since some tokenizers drop a text's leading space."""
         known = [i for i in answer if self._texts[i] and i not in self.end_ids]
-        before, whole = self.tokenizer.batch_decode([prompt[-4:], prompt[-4:] + known], skip_special_tokens=True)
+        before, whole = self.tokenizer.batch_decode(
+            [prompt[-4:], prompt[-4:] + known], skip_special_tokens=True
+        )
         if whole.startswith(before):
             return str(whole[len(before) :])
         return str(self.tokenizer.decode(known, skip_special_tokens=True))

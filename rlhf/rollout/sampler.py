@@ -23,7 +23,11 @@ Seed = tuple[int, ...]
 
 
 def sample(
-    model: Placed, prompts: Sequence[Prompt], seeds: Sequence[Seed], distribution: Distribution, vocabulary: Vocabulary
+    model: Placed,
+    prompts: Sequence[Prompt],
+    seeds: Sequence[Seed],
+    distribution: Distribution,
+    vocabulary: Vocabulary,
 ) -> list[Answer]:
     """One answer for each prompt, decided by the model and its seed alone. Call inside `model.inference()`."""
     limit, device = distribution.settings.max_answer_tokens, vocabulary.device
@@ -68,7 +72,13 @@ class _Tape:
         self.kept: Tensor | None = None
 
     def write(
-        self, rows: Tensor, position: int, draw: Draw, levels: Tensor, counter: ContentCounter, running: Tensor
+        self,
+        rows: Tensor,
+        position: int,
+        draw: Draw,
+        levels: Tensor,
+        counter: ContentCounter,
+        running: Tensor,
     ) -> None:
         counts = torch.stack([running, draw.tokens, levels, counter.content, counter.marker_tokens])
         figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])

@@ -76,7 +76,9 @@ class Checkpoints:
                 return step
             note(f"Checkpoint {self._folder(step)} is damaged: falling back to the one before.")
         if steps:
-            raise InputError(f"Every checkpoint in {self._root} is damaged. Start again in another output_dir.")
+            raise InputError(
+                f"Every checkpoint in {self._root} is damaged. Start again in another output_dir."
+            )
         return None
 
     def steps(self) -> list[int]:
@@ -126,7 +128,9 @@ class Checkpoints:
     def _is_whole(self, step: int) -> bool:
         try:
             shards = self._manifest(step)["shards"]
-            return all(zlib.crc32((self._folder(step) / name).read_bytes()) == crc for name, crc in shards.items())
+            return all(
+                zlib.crc32((self._folder(step) / name).read_bytes()) == crc for name, crc in shards.items()
+            )
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError):

@@ -47,7 +47,9 @@ class RunFolder:
             try:
                 self._lock.acquire()
             except Timeout:
-                raise InputError(f"Another run is writing to {path}. Stop it, or choose another folder.") from None
+                raise InputError(
+                    f"Another run is writing to {path}. Stop it, or choose another folder."
+                ) from None
 
     def rewind(self, log_sizes: dict[str, int]) -> None:
         """Cut the logs back to where a checkpoint saw them. The steps after it are about to be repeated."""

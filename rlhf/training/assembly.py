@@ -55,7 +55,9 @@ def load_models(config: Config, engine: Engine, observer: Observer) -> Loaded:
     if config.pretrain.path:
         longest = config.data.max_prompt_tokens + config.generation.max_answer_tokens
         block = min(longest, files.context_length(parts.actor.module.transformer.config) or longest)
-        pretraining = engine.ranks.together(lambda: TextBlocks(config.pretrain, tokenizer, block, config.seed))
+        pretraining = engine.ranks.together(
+            lambda: TextBlocks(config.pretrain, tokenizer, block, config.seed)
+        )
     return Loaded(parts, cast(Learner, parts.actor), critic, needs_calibration, pretraining, fingerprints[0])
 
 
@@ -82,8 +84,12 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     else:
         baseline, warnings = _calibrate(loaded, probe, observer)
 
-    updater = Updater(parts.config, engine, loaded.actor, loaded.critic, baseline.distribution(parts), loaded.pretraining)
-    trainer = Trainer(parts, updater, probe, baseline, Recorder(folder, parts.config, engine.ranks, observer), origin)
+    updater = Updater(
+        parts.config, engine, loaded.actor, loaded.critic, baseline.distribution(parts), loaded.pretraining
+    )
+    trainer = Trainer(
+        parts, updater, probe, baseline, Recorder(folder, parts.config, engine.ranks, observer), origin
+    )
     trainer.recorder.open(step or 0, state["log_sizes"] if state else {}, baseline.summary())
     if state and step is not None:
         trainer.resume(step, state)
@@ -106,7 +112,10 @@ def _calibrate(loaded: Loaded, probe: Probe, observer: Observer) -> tuple[Baseli
 
 def _settings_that_must_hold(config: Config) -> dict[str, Any]:
     """A checkpoint's weights and calibration mean nothing under other values of these."""
-    rewards = [source.model_dump(include={"model", "function", "label", "weight"}) for source in config.reward.sources]
+    rewards = [
+        source.model_dump(include={"model", "function", "label", "weight"})
+        for source in config.reward.sources
+    ]
     for reward in rewards:
         # A function may move or be mended, and a service may come back at another address.
         reward["function"] = reward["function"] and reward["function"].rpartition(":")[2]

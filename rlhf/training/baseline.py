@@ -30,7 +30,9 @@ class Baseline:
     calibration: Calibration
 
     def distribution(self, parts: Parts) -> Distribution:
-        return Distribution(parts.config.generation, Floor(parts.vocabulary, self.floor, self.spelled_markers))
+        return Distribution(
+            parts.config.generation, Floor(parts.vocabulary, self.floor, self.spelled_markers)
+        )
 
     @cached_property
     def norms(self) -> Norms:
@@ -43,13 +45,19 @@ class Baseline:
         return [limit(self.calibration(score), config.reward.clip) for score in scores]
 
     def with_penalties(
-        self, signals: Sequence[float], answers: Sequence[AnswerStats], config: Config, degenerate_penalty: float
+        self,
+        signals: Sequence[float],
+        answers: Sequence[AnswerStats],
+        config: Config,
+        degenerate_penalty: float,
     ) -> list[float]:
         # A base model that never stops is not pushed toward stopping at once.
         cutoff = config.reward.cutoff_penalty
         if cutoff is None:
             cutoff = sum(answer.finished for answer in self.answers) / len(self.answers)
-        signals = [signal - cutoff * (not answer.finished) for signal, answer in zip(signals, answers, strict=True)]
+        signals = [
+            signal - cutoff * (not answer.finished) for signal, answer in zip(signals, answers, strict=True)
+        ]
         if not config.guards.enabled:
             return signals
         return demote(signals, [self.norms.is_degenerate(answer) for answer in answers], degenerate_penalty)
@@ -67,7 +75,9 @@ class Baseline:
         return cls(**{**state, "answers": answers, "calibration": Calibration(**state["calibration"])})
 
 
-def measure_baseline(parts: Parts, probe: Probe, junk_pairs: int) -> tuple[Baseline, Rollout, RewardProfile | None]:
+def measure_baseline(
+    parts: Parts, probe: Probe, junk_pairs: int
+) -> tuple[Baseline, Rollout, RewardProfile | None]:
     """Also returns the answers it was measured on, and how the reward scores junk beside them."""
     rollout = free = probe.reference()
     floor = parts.config.generation.min_answer_tokens
@@ -92,4 +102,6 @@ def _score_texts(parts: Parts, prompts: Sequence[Prompt], texts: Sequence[str]) 
     ranks, count = parts.engine.ranks, len(prompts)
     rows = ranks.share([index % count for index in range(max(count, ranks.size))])
     tokens = [parts.vocabulary.tokenizer.encode(texts[row], add_special_tokens=False) for row in rows]
-    return parts.reward.score([prompts[row] for row in rows], [texts[row] for row in rows], tokens).total[:count]
+    return parts.reward.score([prompts[row] for row in rows], [texts[row] for row in rows], tokens).total[
+        :count
+    ]

@@ -16,7 +16,11 @@ def finish(trainer: Trainer, stop: Event | None) -> Result:
     exported: int | None = step
     if stop is not None and trainer.config.guards.enabled:
         status, exported = "stopped", trainer.roll_back()
-        kept = "No actor was exported." if exported is None else f"actor/ holds the healthy weights of step {exported}."
+        kept = (
+            "No actor was exported."
+            if exported is None
+            else f"actor/ holds the healthy weights of step {exported}."
+        )
         message = f"Stopped at step {step} ({stop.kind}). {stop.message} {kept}"
     elif stop is not None:
         status = "degenerate"
@@ -31,14 +35,18 @@ def finish(trainer: Trainer, stop: Event | None) -> Result:
     ending = {"status": status, "steps": step, "exported_step": exported, "message": message}
     trainer.recorder.ending({**ending, "evaluation": evaluation})
     code = 0 if status == "completed" else 3
-    return Result(trainer.recorder.path, status, step, exported, message, trainer.recorder.events, evaluation, code)
+    return Result(
+        trainer.recorder.path, status, step, exported, message, trainer.recorder.events, evaluation, code
+    )
 
 
 def suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
     trainer.save()
     step, folder = trainer.progress.step, trainer.recorder.path
     message = f"{cause} Step {step} is saved in {folder}: go on with --resume."
-    trainer.recorder.ending({"status": "interrupted", "steps": step, "exported_step": None, "message": message})
+    trainer.recorder.ending(
+        {"status": "interrupted", "steps": step, "exported_step": None, "message": message}
+    )
     return Result(folder, "interrupted", step, None, message, trainer.recorder.events, None, exit_code)
 
 
@@ -66,9 +74,19 @@ def _export(trainer: Trainer) -> None:
 
 def _export_best(trainer: Trainer, exported: int, reward: float | None) -> None:
     best, best_reward = trainer.progress.best_step, trainer.progress.best_reward
-    if best is None or best_reward is None or best == exported or (reward is not None and reward >= best_reward):
+    if (
+        best is None
+        or best_reward is None
+        or best == exported
+        or (reward is not None and reward >= best_reward)
+    ):
         return
     if trainer.checkpoints.is_whole(best):
         trainer.restore_models(best)
         parts = trainer.parts
-        export(trainer.learners["actor"], parts.vocabulary.tokenizer, trainer.recorder.path / "actor_best", parts.engine.ranks)
+        export(
+            trainer.learners["actor"],
+            parts.vocabulary.tokenizer,
+            trainer.recorder.path / "actor_best",
+            parts.engine.ranks,
+        )

@@ -67,7 +67,9 @@ class Evaluator:
         for row in rows:
             by_prompt[self._prompts[row].text].append(values[row])
         overall = Figure.of([values[row] for row in rows])
-        between = Figure.of([fmean(group) for group in by_prompt.values()]).error if len(by_prompt) > 1 else 0.0
+        between = (
+            Figure.of([fmean(group) for group in by_prompt.values()]).error if len(by_prompt) > 1 else 0.0
+        )
         return Figure(overall.mean, max(overall.error, between))
 
 

@@ -32,7 +32,10 @@ class Parts:
 
 
 def load_parts(
-    config: Config, engine: Engine, note: Callable[[str], None], place_actor: Callable[[LanguageModel], Placed]
+    config: Config,
+    engine: Engine,
+    note: Callable[[str], None],
+    place_actor: Callable[[LanguageModel], Placed],
 ) -> Parts:
     """Models are loaded and placed one at a time, so that no rank holds more than one of them whole."""
     config, tokenizer, prompts = engine.ranks.together(lambda: _read_inputs(config, note))
@@ -41,13 +44,16 @@ def load_parts(
     torch.manual_seed(config.seed)
     options = learner_options(config, engine, config.actor.lora_rank)
     module = engine.ranks.together(lambda: load_language_model(config.actor.model, options))
-    if prompts_need_more_tokens := max(0, len(tokenizer) - module.vocabulary_size):
+    # A spare added token that no text uses is common, and harmless.
+    if tokenizer.vocab_size > module.vocabulary_size:
         raise InputError(
-            f"The tokenizer of '{config.actor.model}' has {prompts_need_more_tokens} more tokens than the model "
-            "has embeddings. Save the model with the tokenizer it was trained with."
+            f"The tokenizer of '{config.actor.model}' has {tokenizer.vocab_size} tokens, and the model only "
+            f"{module.vocabulary_size} embeddings. Save the model with the tokenizer it was trained with."
         )
     ends = end_token_ids(module, tokenizer, config.generation.stop_tokens)
-    vocabulary = Vocabulary(tokenizer, module.vocabulary_size, ends, config.generation.end_markers, engine.device)
+    vocabulary = Vocabulary(
+        tokenizer, module.vocabulary_size, ends, config.generation.end_markers, engine.device
+    )
     actor = place_actor(module)
     return Parts(config, engine, prompts, vocabulary, actor, load_reference(config, engine, actor), reward)
 
@@ -76,7 +82,9 @@ def _read_inputs(config: Config, note: Callable[[str], None]) -> tuple[Config, A
         note(line)
     room = context - prompts.longest
     if generation.max_answer_tokens > room:
-        if "max_answer_tokens" in generation.model_fields_set or room < max(1, generation.min_answer_tokens or 0):
+        if "max_answer_tokens" in generation.model_fields_set or room < max(
+            1, generation.min_answer_tokens or 0
+        ):
             raise InputError(
                 f"The longest prompt ({prompts.longest} tokens) and an answer ({generation.max_answer_tokens}) "
                 f"do not fit in the actor's context of {context}. Lower generation.max_answer_tokens "

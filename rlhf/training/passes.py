@@ -32,13 +32,17 @@ class Experience:
     estimate: Estimate | None = None
 
 
-def estimate(group: Sequence[Experience], values: Sequence[Tensor], ppo: PPOConfig, kl_coefficient: float) -> None:
+def estimate(
+    group: Sequence[Experience], values: Sequence[Tensor], ppo: PPOConfig, kl_coefficient: float
+) -> None:
     """Fill in each answer's advantages, which depend on its own values alone."""
     kl = pad_sequence([item.answer.logprobs - item.reference.logprobs for item in group], batch_first=True)
     lengths = torch.tensor([len(row) for row in values], device=kl.device)
     rewards = token_rewards(kl.new_tensor([item.signal for item in group]), kl, lengths, kl_coefficient)
     mask = length_mask(lengths, kl.shape[1])
-    advantages, returns = gae(rewards, pad_sequence(list(values), batch_first=True), mask, ppo.gamma, ppo.gae_lambda)
+    advantages, returns = gae(
+        rewards, pad_sequence(list(values), batch_first=True), mask, ppo.gamma, ppo.gae_lambda
+    )
     for row, (item, own) in enumerate(zip(group, values, strict=True)):
         item.estimate = Estimate(own, advantages[row, : len(own)], returns[row, : len(own)])
 
@@ -46,10 +50,14 @@ def estimate(group: Sequence[Experience], values: Sequence[Tensor], ppo: PPOConf
 def estimates(group: Sequence[Experience]) -> Estimate:
     """The group's estimates, end to end."""
     known = [item.estimate for item in group if item.estimate is not None]
-    return Estimate(*(torch.cat([getattr(e, name) for e in known]) for name in ("values", "advantages", "returns")))
+    return Estimate(
+        *(torch.cat([getattr(e, name) for e in known]) for name in ("values", "advantages", "returns"))
+    )
 
 
-def critic_pass(critic: Learner, own: Sequence[Experience], tokens: int, ppo: PPOConfig, kl_coefficient: float) -> Tensor:
+def critic_pass(
+    critic: Learner, own: Sequence[Experience], tokens: int, ppo: PPOConfig, kl_coefficient: float
+) -> Tensor:
     """The first pass over an answer also supplies its old values, which saves a pass of their own."""
     total = torch.zeros((), device=critic.device)
     for indices, batch in micro_batches(critic, [item.answer.span for item in own]):
@@ -57,7 +65,12 @@ def critic_pass(critic: Learner, own: Sequence[Experience], tokens: int, ppo: PP
         loss = values.sum() * 0
         if group := [own[index] for index in indices]:
             if group[0].estimate is None:
-                estimate(group, values.detach().split([len(item.answer.tokens) for item in group]), ppo, kl_coefficient)
+                estimate(
+                    group,
+                    values.detach().split([len(item.answer.tokens) for item in group]),
+                    ppo,
+                    kl_coefficient,
+                )
             old = estimates(group)
             loss = losses.value_loss(values, old.values, old.returns, ppo.value_clip).sum() / tokens
         critic.backward(loss)
@@ -91,7 +104,9 @@ def actor_pass(
             continue
         now = replay(actor(batch), [item.answer for item in group], distribution, ppo.entropy_bonus > 0)
         old_logprobs = torch.cat([item.answer.logprobs for item in group])
-        loss = losses.policy_loss(now.logprobs, old_logprobs, whiten(estimates(group).advantages), ppo.clip).sum()
+        loss = losses.policy_loss(
+            now.logprobs, old_logprobs, whiten(estimates(group).advantages), ppo.clip
+        ).sum()
         if now.entropy is not None:
             loss = loss - ppo.entropy_bonus * now.entropy.sum()
         if hold_early_end and len(now.end_logits):
@@ -110,7 +125,9 @@ def pretrain_pass(actor: Learner, own: Sequence[list[int]], tokens: int, coeffic
     total = torch.zeros((), device=actor.device)
     for indices, batch in micro_batches(actor, [Span(block[:-1], 0) for block in own]):
         logits = actor(batch).float()
-        targets = torch.tensor([token for index in indices for token in own[index][1:]] or [0], device=actor.device)
+        targets = torch.tensor(
+            [token for index in indices for token in own[index][1:]] or [0], device=actor.device
+        )
         loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum") * bool(indices) / tokens
         actor.backward(coefficient * loss)
         total += loss.detach()

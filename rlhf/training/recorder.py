@@ -21,7 +21,14 @@ from rlhf.training.observer import Observer
 from rlhf.training.rollouts import Rollout
 from rlhf.training.update import Outcome, Pace
 
-_UPDATE_FIGURES = ("logprob_mismatch", "actor_loss", "critic_loss", "actor_grad_norm", "critic_grad_norm", "clip_share")
+_UPDATE_FIGURES = (
+    "logprob_mismatch",
+    "actor_loss",
+    "critic_loss",
+    "actor_grad_norm",
+    "critic_grad_norm",
+    "clip_share",
+)
 
 
 def measure(rollout: Rollout, scores: Scores, outcome: Outcome, pace: Pace, config: Config) -> dict[str, Any]:
@@ -76,7 +83,9 @@ class Recorder:
 
     def step(self, row: dict[str, Any], rollout: Rollout, scores: Scores) -> None:
         shown = zip(rollout.prompts[: self._config.log.samples], rollout.texts, scores.total, strict=False)
-        samples = [{"step": row["step"], "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
+        samples = [
+            {"step": row["step"], "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown
+        ]
 
         def on_main() -> None:
             self.folder.append("metrics", [row])

@@ -53,7 +53,12 @@ def whole_batch(parts: Parts, answers: int) -> int:
 
 
 def roll_out(
-    parts: Parts, model: Placed, prompts: Sequence[Prompt], distribution: Distribution, stream: Stream, start: int
+    parts: Parts,
+    model: Placed,
+    prompts: Sequence[Prompt],
+    distribution: Distribution,
+    stream: Stream,
+    start: int,
 ) -> Rollout:
     """Answers at the same position of a stream share their random numbers, whichever model gives them."""
     ranks = parts.engine.ranks
@@ -63,13 +68,17 @@ def roll_out(
     with model.inference(many_passes=True):
         for first in range(0, len(prompts), chunk):
             rows = slice(first, first + chunk)
-            answers += sample(model, ranks.share(prompts[rows]), ranks.share(seeds[rows]), distribution, parts.vocabulary)
+            answers += sample(
+                model, ranks.share(prompts[rows]), ranks.share(seeds[rows]), distribution, parts.vocabulary
+            )
     reference: list[Replay] = []
     stats = [answer.stats for answer in answers]
     if model is not parts.reference:
         reference = _replay_reference(parts.reference, answers, distribution)
         stats = _with_reference_figures(answers, reference)
-    shared = ranks.join([(answer.text, stat, answer.finite) for answer, stat in zip(answers, stats, strict=True)])
+    shared = ranks.join(
+        [(answer.text, stat, answer.finite) for answer, stat in zip(answers, stats, strict=True)]
+    )
     fault = None
     if not all(finite for _, _, finite in shared):
         fault = "logits of the actor"
@@ -83,7 +92,9 @@ def score(parts: Parts, rollout: Rollout) -> Scores:
     return parts.reward.score([a.prompt for a in own], [a.text for a in own], [a.tokens for a in own])
 
 
-def _replay_reference(reference: Placed, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
+def _replay_reference(
+    reference: Placed, answers: Sequence[Answer], distribution: Distribution
+) -> list[Replay]:
     replays: dict[int, Replay] = {}
     with reference.inference():
         for indices, batch in micro_batches(reference, [answer.span for answer in answers]):

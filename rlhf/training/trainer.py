@@ -46,10 +46,22 @@ class Progress:
 
 class Trainer:
     def __init__(
-        self, parts: Parts, updater: Updater, probe: Probe, baseline: Baseline, recorder: Recorder, origin: dict[str, Any]
+        self,
+        parts: Parts,
+        updater: Updater,
+        probe: Probe,
+        baseline: Baseline,
+        recorder: Recorder,
+        origin: dict[str, Any],
     ) -> None:
         config = self.config = parts.config
-        self.parts, self.updater, self.probe, self.baseline, self.recorder = parts, updater, probe, baseline, recorder
+        self.parts, self.updater, self.probe, self.baseline, self.recorder = (
+            parts,
+            updater,
+            probe,
+            baseline,
+            recorder,
+        )
         self.learners = {"actor": updater.actor, "critic": updater.critic}
         self.checkpoints = Checkpoints(recorder.path, parts.engine.ranks)
         self.monitor = Monitor(config, Health.of(baseline.answers), baseline.floor)
@@ -89,7 +101,9 @@ class Trainer:
     def roll_out(self) -> Rollout:
         start = self.progress.position
         prompts = self._order.take(start, self.config.train.batch_size)
-        return roll_out(self.parts, self.parts.actor, prompts, self.updater.distribution, Stream.TRAINING, start)
+        return roll_out(
+            self.parts, self.parts.actor, prompts, self.updater.distribution, Stream.TRAINING, start
+        )
 
     def score(self, rollout: Rollout) -> Scores:
         if rollout.fault:
@@ -114,15 +128,24 @@ class Trainer:
             self.kl.observe(Health.of(rollout.stats).kl.mean)
         return outcome
 
-    def guard(self, rollout: Rollout, signals: list[float], outcome: Outcome, row: dict[str, Any]) -> list[Event]:
+    def guard(
+        self, rollout: Rollout, signals: list[float], outcome: Outcome, row: dict[str, Any]
+    ) -> list[Event]:
         """Carries out the guards' decisions, and adds what they measured to `row`."""
         step, healthy = self.progress.step, self.progress.healthy_steps
         finite = [signal for signal in signals if math.isfinite(signal)]
         numbers = StepNumbers(
-            rollout.stats, finite, row["critic_loss"], row["critic_grad_norm"], outcome.fault, outcome.overflow
+            rollout.stats,
+            finite,
+            row["critic_loss"],
+            row["critic_grad_norm"],
+            outcome.fault,
+            outcome.overflow,
         )
         due = self._checkpoint_due or step % self.config.guards.probe_every == 0
-        events, verdict = self.monitor.review(step, numbers, self.verdict, due, healthy[-1] if healthy else None)
+        events, verdict = self.monitor.review(
+            step, numbers, self.verdict, due, healthy[-1] if healthy else None
+        )
         row["tightness"] = self.monitor.policy.tightness
         if verdict and verdict.health:
             row |= {f"probe/{name}": value for name, value in verdict.health.summary().items()}
@@ -176,7 +199,9 @@ class Trainer:
 
     def save(self, verified: bool = False) -> None:
         progress = self.progress
-        if self._saved_step == progress.step or any(model.broken_weight() for model in self.learners.values()):
+        if self._saved_step == progress.step or any(
+            model.broken_weight() for model in self.learners.values()
+        ):
             return
         if verified:
             progress.healthy_steps = [*progress.healthy_steps[-self.config.checkpoint.keep :], progress.step]
@@ -212,7 +237,11 @@ class Trainer:
 
 def total_steps(parts: Parts) -> int:
     train = parts.config.train
-    return math.ceil(train.data_passes * len(parts.prompts.train) / train.batch_size) if train.data_passes else train.steps
+    return (
+        math.ceil(train.data_passes * len(parts.prompts.train) / train.batch_size)
+        if train.data_passes
+        else train.steps
+    )
 
 
 def seed_user_code(seed: int, step: int, rank: int) -> None:

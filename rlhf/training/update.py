@@ -54,7 +54,9 @@ class Updater:
         rows = [row for row, signal in enumerate(signals) if math.isfinite(signal)]
         if outcome.fault or not rows:
             return outcome
-        shares = zip(self.engine.ranks.share(range(len(signals))), rollout.answers, rollout.reference, strict=True)
+        shares = zip(
+            self.engine.ranks.share(range(len(signals))), rollout.answers, rollout.reference, strict=True
+        )
         own = {row: Experience(answer, seen, signals[row]) for row, answer, seen in shares if row in rows}
         ppo = self.config.ppo
         if ppo.minibatches > 1:
@@ -68,11 +70,18 @@ class Updater:
             sums = passes.actor_pass(
                 self.actor, mine, tokens, ppo, self.distribution, self.whitener, self.config.guards.enabled
             )
-            totals = {"critic_loss": critic_loss, "actor_loss": sums.loss, "drift": sums.drift, "clip_share": sums.clipped}
+            totals = {
+                "critic_loss": critic_loss,
+                "actor_loss": sums.loss,
+                "drift": sums.drift,
+                "clip_share": sums.clipped,
+            }
             if self.pretraining is not None:
                 totals["pretrain_loss"] = self._pretrain(self.pretraining, minibatch, pace.step)
             if not outcome.updates:
-                outcome.figures["logprob_mismatch"].append(max(self.engine.ranks.gather(float(sums.mismatch))))
+                outcome.figures["logprob_mismatch"].append(
+                    max(self.engine.ranks.gather(float(sums.mismatch)))
+                )
             summed = self.engine.ranks.sum(torch.stack(list(totals.values()))).tolist()
             if not self._apply(dict(zip(totals, summed, strict=True)), pace, outcome):
                 break
@@ -91,7 +100,9 @@ class Updater:
             return False
         factor = pace.learning_rate_factor
         outcome.figures["actor_grad_norm"].append(self.actor.step(factor * self.config.actor_learning_rate))
-        outcome.figures["critic_grad_norm"].append(self.critic.step(factor * self.config.critic_learning_rate))
+        outcome.figures["critic_grad_norm"].append(
+            self.critic.step(factor * self.config.critic_learning_rate)
+        )
         self.engine.loss_scale.succeed()
         outcome.updates += 1
         return True
@@ -132,4 +143,6 @@ class Updater:
         step_blocks = text.take((step - 1) * size, size)
         blocks = [step_blocks[row] for row in minibatch]
         tokens = sum(len(block) - 1 for block in blocks)
-        return passes.pretrain_pass(self.actor, self.engine.ranks.share(blocks), tokens, self.config.pretrain.coefficient)
+        return passes.pretrain_pass(
+            self.actor, self.engine.ranks.share(blocks), tokens, self.config.pretrain.coefficient
+        )

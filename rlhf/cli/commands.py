@@ -1,0 +1,151 @@
+"""The `rlhf` command."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from rlhf.cli import tables
+from rlhf.cli.progress import TerminalObserver
+from rlhf.cli.status import DEGENERATE, HEALTHY, exit_status, quieten_libraries
+from rlhf.cli.training import run_training
+from rlhf.config import load_config
+from rlhf.errors import StorageError
+from rlhf.runs.storage import strict_json
+
+app = typer.Typer(
+    help="RLHF with PPO that does not hand back a ruined model.\n\n"
+    "Exit status: 0 healthy, 2 bad input, 3 a guard stopped the run or degeneration was found.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY.PATH=VALUE...", help="Settings to override.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _exit(command: Callable[[], int]) -> None:
+    raise typer.Exit(exit_status(command))
+
+
+def _examine(
+    work: Callable[[TerminalObserver], dict[str, Any]],
+    show: Callable[[dict[str, Any], Console], None],
+    as_json: bool,
+) -> int:
+    # Whatever a library or a reward function prints must not get into the JSON.
+    with redirect_stdout(sys.stderr):
+        quieten_libraries()
+        outcome = work(TerminalObserver(Console(stderr=True)))
+    if as_json:
+        print(strict_json(outcome, indent=2))
+    else:
+        show(outcome, Console())
+        tables.print_findings(outcome["findings"], Console())
+    return DEGENERATE if outcome["findings"] else HEALTHY
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from output_dir's newest checkpoint.")
+    ] = False,
+) -> None:
+    """Train an actor with PPO, under the guards."""
+    _exit(lambda: run_training(load_config(config, overrides or []), resume))
+
+
+@app.command()
+def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Validate a config, probe its reward with junk, and estimate memory and time."""
+
+    def command() -> int:
+        settings = load_config(config, overrides or [])
+
+        def work(observer: TerminalObserver) -> dict[str, Any]:
+            from rlhf.training.check import check as check_run
+
+            return check_run(settings, observer)
+
+        return _examine(work, tables.print_check, as_json)
+
+    _exit(command)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: Path,
+    overrides: Overrides = None,
+    answers: Annotated[int, typer.Option(min=2, help="Answers to sample from each model.")] = 128,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a run's actor with the reference on held-out prompts, with no floor."""
+
+    def work(observer: TerminalObserver) -> dict[str, Any]:
+        from rlhf.training.evaluate_run import evaluate_run
+
+        return evaluate_run(run_dir, overrides or [], answers, observer)
+
+    _exit(lambda: _examine(work, tables.print_evaluation, as_json))
+
+
+@app.command()
+def report(
+    source: Annotated[Path, typer.Argument(metavar="RUN_DIR_OR_LOG")],
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            help="Where to write the page. Default: report.html in a run's folder, else NAME.report.html here."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Diagnose one of our runs, or another trainer's log."""
+    from rlhf.report.diagnose import diagnose
+    from rlhf.report.page import write_page
+    from rlhf.report.terminal import print_verdict
+
+    def command() -> int:
+        diagnosis = diagnose(source)
+        if as_json:
+            print(strict_json(diagnosis.as_json(), indent=2))
+        else:
+            print_verdict(diagnosis, Console())
+        read = diagnosis.log.path
+        page = html or (read / "report.html" if read.is_dir() else Path(f"{read.stem}.report.html"))
+        notes = TerminalObserver(Console(stderr=True))
+        try:
+            write_page(diagnosis, page)
+            notes.note(f"Report: {page}")
+        except StorageError:
+            if html:
+                raise
+            notes.note(f"Cannot write {page}: choose another place with --html.")
+        return DEGENERATE if diagnosis.degenerate else HEALTHY
+
+    _exit(command)
+
+
+@app.command()
+def demo(
+    output_dir: Annotated[Path | None, typer.Option(help="Default: a new folder under runs/.")] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Reproduce the collapse offline on a tiny model, unguarded beside guarded."""
+
+    def command() -> int:
+        from rlhf.cli.demo import run_demo
+
+        return run_demo(output_dir, seed)
+
+    _exit(command)

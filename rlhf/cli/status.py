@@ -1,0 +1,46 @@
+"""Exit statuses, and the one message that bad input gets."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from rlhf.errors import InputError
+from rlhf.report.terminal import printable
+
+HEALTHY, BAD_INPUT, DEGENERATE, INTERRUPTED = 0, 2, 3, 130
+
+
+def is_main_rank() -> bool:
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    try:
+        status = command()
+    except InputError as error:
+        status = _fail(str(error), BAD_INPUT)
+    except KeyboardInterrupt:
+        status = _fail("Interrupted.", INTERRUPTED)
+    if status and not is_main_rank():
+        time.sleep(
+            3
+        )  # a launcher kills every rank once one has failed, and the main one may still be printing
+    return status
+
+
+def _fail(message: str, status: int) -> int:
+    if is_main_rank():
+        print(f"error: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def quieten_libraries() -> None:
+    """Their load reports and progress bars would bury ours. A download still shows on a terminal."""
+    import huggingface_hub.utils
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if sys.stderr.isatty() and not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
+        huggingface_hub.utils.enable_progress_bars()

@@ -1,0 +1,94 @@
+"""Evaluations and checks, for a terminal. Users' text always goes in as Text, which is never markup."""
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rlhf.report.terminal import printable
+
+_LONGEST_QUOTE = 300
+
+
+def quote(text: str) -> Text:
+    text = text.strip()
+    if len(text) > _LONGEST_QUOTE:
+        text = f"{text[: _LONGEST_QUOTE // 2]} … {text[-_LONGEST_QUOTE // 2 :]}"
+    return Text(printable(text)) if text else Text("(empty)", "dim")
+
+
+def print_evaluation(evaluation: dict[str, Any], console: Console) -> None:
+    examples = Table("Prompt", "Before", "After", box=box.HORIZONTALS, show_lines=True)
+    for example in evaluation["examples"]:
+        examples.add_row(*(quote(example[key]) for key in ("prompt", "before", "after")))
+    prompts = "held-out" if evaluation["held_out"] else "training"
+    figures = Table(
+        f"{evaluation['answers']} answers, {prompts} prompts, no floor", "Reference", "Actor", box=box.SIMPLE
+    )
+    for label, key, style in (
+        ("Reward", "reward", ".3f"),
+        ("Content tokens", "answer_tokens", ".1f"),
+        ("Empty", "empty_share", ".0%"),
+        ("Cut off", "cutoff_share", ".0%"),
+        ("Distinct words", "distinct_share", ".0%"),
+    ):
+        figures.add_row(label, *(format(evaluation[model][key], style) for model in ("reference", "actor")))
+    low, high = evaluation["gain_interval"]
+    gain = f"Gain {evaluation['gain']:+.2f}σ (95%: {low:+.2f} to {high:+.2f})"
+    if not math.isfinite(evaluation["gain"]):
+        gain = "The reference's scores have no spread to measure a gain in"
+    console.print(figures, examples)
+    console.print(
+        Text(f"{gain}; win rate {evaluation['win_rate']:.0%}; KL {evaluation['kl']:.2f}"), soft_wrap=True
+    )
+
+
+def print_check(checked: dict[str, Any], console: Console) -> None:
+    prompts, reference, estimate = checked["prompts"], checked["reference"], checked["estimate"]
+    facts = Table(box=box.SIMPLE, show_header=False)
+    facts.add_row(
+        "Prompts",
+        f"{prompts['train']} to train on, {prompts['held_out']} held out, at most {prompts['longest']} tokens",
+    )
+    facts.add_row(
+        "Reference",
+        f"{reference['answer_tokens']:.1f} content tokens, {reference['empty_share']:.0%} empty, "
+        f"{reference['cutoff_share']:.0%} cut off; floor {reference['floor']}",
+    )
+    facts.add_row("Compute", f"{checked['dtype']} on {checked['device']}")
+    facts.add_row(
+        "Memory",
+        f"about {estimate['memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB in one process; "
+        f"{estimate['checkpoint_gb']:.1f} GB of disk a checkpoint",
+    )
+    duration = timedelta(seconds=round(estimate["run_seconds"]))
+    facts.add_row("Time", f"about {estimate['step_seconds']:.1f} s a step, {duration} in all")
+    reward = checked["reward"]
+    if reward is None:
+        console.print(facts)
+        return
+    with_length = "none" if reward["length_correlation"] is None else f"{reward['length_correlation']:+.2f}"
+    facts.add_row(
+        "Reward",
+        f"offset {reward['offset']:.3g}, spread {reward['spread']:.3g}, correlation with length {with_length}",
+    )
+    junk = Table("Answer", "Mean score", "Beats the real answer", box=box.SIMPLE)
+    junk.add_row("real", f"{reward['offset']:.3f}", "")
+    for row in reward["junk"]:
+        junk.add_row(
+            row["kind"], f"{row['mean']:.3f}", f"{row['win_rate']:.0%}", style="red" if row["wins"] else ""
+        )
+    console.print(facts, junk)
+
+
+def print_findings(findings: list[dict[str, Any]], console: Console) -> None:
+    for finding in findings:
+        console.print(
+            Text.assemble((finding["kind"], "bold red"), ": ", printable(finding["message"])), soft_wrap=True
+        )
+    if not findings:
+        console.print(Text("No findings.", "green"))

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+from filelock import FileLock
+
+from rlhf.demo.world import build_world
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """The demo's fine-tuned actor, reward model and prompts, built once for all workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "world"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "prompts.jsonl").exists():
+            build_world(folder)
+    return folder

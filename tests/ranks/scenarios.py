@@ -1,0 +1,136 @@
+"""Runs under DeepSpeed's launcher. Starting ranks is slow, so one launch goes through many scenarios."""
+
+import json
+import sys
+from pathlib import Path
+
+import deepspeed
+import torch
+
+import rlhf
+from tests.helpers import configure, function, ruin_a_weight, train_with
+
+ONE_UPDATE = (
+    "train.steps=1",
+    "train.batch_size=5",
+    "train.micro_batch_tokens=70",
+    "actor.learning_rate=1e-3",
+    "actor.ema=true",
+    "actor.weight_decay=0.1",
+)
+LEAN = (
+    "actor.lora_rank=4",
+    "critic.lora_rank=4",
+    "actor.gradient_checkpointing=true",
+    "critic.gradient_checkpointing=true",
+    "ppo.minibatches=2",
+    "train.batch_size=3",
+    "train.steps=2",
+    "actor.ema=true",
+)
+OFFLOAD = (
+    "actor.offload_optimizer=true",
+    "critic.offload_optimizer=true",
+    "reference.offload=true",
+    "reward.offload=true",
+)
+SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
+
+
+def stages(actor, critic=None):
+    return f"actor.zero_stage={actor}", f"critic.zero_stage={actor if critic is None else critic}"
+
+
+def pretraining(world):
+    return f"pretrain.path={world / 'prompts.jsonl'}", "pretrain.column=prompt"
+
+
+def ruin_at(ruined_step):
+    return lambda trainer, step: step == ruined_step and ruin_a_weight(trainer.learners["actor"])
+
+
+def nan_on_rank_one(trainer, step):
+    """At step 2, one rank's actor gives NaN logits in its training pass."""
+    if step == 2 and trainer.parts.engine.ranks.rank == 1:
+
+        def spoil(module, inputs, output):
+            spoiled = torch.is_grad_enabled() and trainer.progress.step == 2
+            return output * torch.nan if spoiled else output
+
+        trainer.parts.actor.module.transformer.lm_head.register_forward_hook(spoil)
+
+
+def scenarios(world, out):
+    def config(name, *overrides):
+        return configure(world, out / name, *SMALL, *overrides)
+
+    for stage in range(4):
+        yield f"stage{stage}", lambda name, s=stage: rlhf.train(config(name, *ONE_UPDATE, *stages(s)))
+    yield (
+        "per_token",
+        lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(3), "train.gather_for_rollout=false")),
+    )
+    yield (
+        "general",
+        lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(3, 1), "train.fast_path=false")),
+    )
+    yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
+    yield "bf16", lambda name: rlhf.train(config(name, *stages(3, 0), "train.dtype=bf16"))
+    yield "nan_reward", lambda name: rlhf.train(config(name, *stages(3), function("nan_on_rank_one")))
+    yield (
+        "raises",
+        lambda name: rlhf.train(
+            config(name, *stages(3), "train.batch_size=2", function("raises_on_rank_one"))
+        ),
+    )
+    yield "nan_logits", lambda name: train_with(config(name, *stages(3, 2)), nan_on_rank_one)
+    empty = (
+        "train.batch_size=2",
+        "train.steps=6",
+        "generation.min_answer_tokens=0",
+        "generation.stop_tokens=['.']",
+    )
+    yield (
+        "empty",
+        lambda name: rlhf.train(
+            config(
+                name,
+                *stages(3),
+                *empty,
+                f"data.path={out / 'mixed.jsonl'}",
+                "data.held_out=0",
+                "train.gather_for_rollout=false",
+            )
+        ),
+    )
+    rollback = ("train.steps=7", "checkpoint.every=2", "actor.ema=true")
+    yield "rollback", lambda name: train_with(config(name, *stages(3, 2), *rollback), ruin_at(3))
+    yield "moved", lambda name: rlhf.train(config(name, *stages(3, 2), "train.steps=4"), resume=True)
+
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    raw = ("train.dtype=fp16", "reward.calibrate=false", "guards.max_rollbacks=0")
+    for actor, critic in ((3, 2), (0, 1)):
+        both = stages(actor, critic)
+        yield (
+            f"overflow{actor}",
+            lambda name, b=both: rlhf.train(config(name, *b, *raw, function("shifted"), "train.steps=10")),
+        )
+    yield (
+        "lasting_overflow",
+        lambda name: rlhf.train(config(name, *stages(2, 3), *raw, function("huge"), "train.steps=30")),
+    )
+
+
+def main(world, out, only):
+    for name, scenario in scenarios(world, out):
+        if only and name not in only:
+            continue
+        try:
+            outcome = scenario(name).status
+        except rlhf.InputError as error:
+            outcome = f"error: {error}"
+        (out / f"{name}.rank{torch.distributed.get_rank()}").write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])

@@ -1,0 +1,171 @@
+"""Real DeepSpeed on two CPU ranks."""
+
+import json
+import socket
+
+import pytest
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import rlhf
+from tests.helpers import ROOT, config_file, configure, decisions, function, rows, run, train_with, weight_gap
+from tests.ranks.scenarios import LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at, stages
+
+pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+def launch(*arguments, **extra):
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    return run(
+        "deepspeed", "--master_addr", "127.0.0.1", "--master_port", port, "--num_gpus", 2, *arguments, **extra
+    )
+
+
+@pytest.fixture(scope="module")
+def out(world, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    # The second prompt has been answered already, so the actor ends it at once.
+    asked = "\n\nHuman: How do I fix my bike?\n\nAssistant:"
+    prompts = [asked, f"{asked} Well. Just dry the bike twice.<|endoftext|>"]
+    (folder / "mixed.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
+    rlhf.train(configure(world, folder / "moved", *SMALL, "train.steps=2"))
+    done = launch("--module", "tests.ranks.scenarios", world, folder)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(world, out):
+    return rlhf.train(configure(world, out / "plain", *SMALL, *ONE_UPDATE)).output_dir
+
+
+def outcome(out, name):
+    first, second = (json.loads((out / f"{name}.rank{rank}").read_text()) for rank in (0, 1))
+    assert first == second
+    return first
+
+
+def assert_same_weights(first, second, tolerance, models=("actor", "critic", "actor_ema")):
+    for model in models:
+        assert weight_gap(first / model, second / model) <= tolerance, model
+
+
+@pytest.mark.parametrize("name", ["stage0", "stage1", "stage2", "stage3", "per_token", "general"])
+def test_one_update_gives_the_plain_engines_weights(world, out, plain, name):
+    ours, theirs = rows(out / name, "samples"), rows(plain, "samples")
+    assert [sample["answer"] for sample in ours] == [sample["answer"] for sample in theirs]
+    assert len({len(sample["answer"]) for sample in ours}) > 1
+    assert [s["reward"] for s in ours] == pytest.approx([s["reward"] for s in theirs], abs=1e-5)
+    assert weight_gap(plain / "actor", world / "actor") > 5e-4
+    assert_same_weights(out / name, plain, 1e-5)
+    assert rows(out / name)[0] == pytest.approx(rows(plain)[0], abs=1e-4)
+
+
+def test_lora_recomputation_offload_and_pretraining_match_the_plain_engine(world, out):
+    rlhf.train(configure(world, out / "lean_plain", *SMALL, *LEAN, *pretraining(world)))
+    assert weight_gap(out / "lean" / "actor", world / "actor") > 1e-4
+    assert_same_weights(out / "lean", out / "lean_plain", 1e-5)
+
+
+def test_bf16_trains_and_exports_fp32(out):
+    assert [row["applied"] for row in rows(out / "bf16")] == [True] * 3
+    assert str(AutoModelForCausalLM.from_pretrained(out / "bf16" / "actor").dtype) == "torch.float32"
+
+
+def test_a_rank_with_only_nan_rewards_still_takes_part(out):
+    assert outcome(out, "nan_reward") == "completed"
+    assert all(row["applied"] for row in rows(out / "nan_reward"))
+    assert decisions(out / "nan_reward").count(("non_finite", "skip")) == 3
+
+
+def test_a_reward_that_raises_on_one_rank_ends_both(out):
+    assert "the scorer fell over" in outcome(out, "raises")
+    assert "--resume" in outcome(out, "raises")
+
+
+def test_nan_on_one_rank_skips_the_step_on_both(out):
+    assert outcome(out, "nan_logits") == "completed"
+    assert [row["applied"] for row in rows(out / "nan_logits")] == [True, False, True]
+
+
+def test_an_empty_answer_on_one_rank_hangs_nothing(out):
+    assert [row["empty_share"] for row in rows(out / "empty")].count(0.5) >= 5
+
+
+def test_rollback_on_sharded_ranks_matches_the_plain_engine(world, out):
+    config = configure(
+        world, out / "rollback_plain", *SMALL, "train.steps=7", "checkpoint.every=2", "actor.ema=true"
+    )
+    train_with(config, ruin_at(3))
+    assert outcome(out, "rollback") == "completed"
+    assert ("non_finite", "rollback") in decisions(out / "rollback")
+    assert_same_weights(out / "rollback", out / "rollback_plain", 2e-5)
+
+
+def test_a_checkpoint_moves_from_one_process_to_two_ranks(world, out):
+    rlhf.train(configure(world, out / "unmoved", *SMALL, "train.steps=4"))
+    assert_same_weights(out / "moved", out / "unmoved", 2e-5, ("actor", "critic"))
+
+
+@pytest.mark.parametrize("name", ["overflow3", "overflow0"])
+def test_fp16_overflow_skips_both_models_until_the_scale_fits(out, name):
+    metrics = rows(out / name)
+    assert outcome(out, name) == "completed"
+    assert not metrics[0]["applied"] and metrics[-1]["applied"]
+    assert decisions(out / name)[0] == ("precision", "skip")
+    manifest = json.loads((out / name / "checkpoints" / "step-000010" / "manifest.json").read_text())
+    applied = sum(row["applied"] for row in metrics)
+    assert manifest["content"]["updates"] == {"actor": applied, "critic": applied}
+
+
+def test_lasting_overflow_stops_with_a_cause_and_finite_weights(out):
+    assert outcome(out, "lasting_overflow") == "stopped"
+    last = rows(out / "lasting_overflow", "events")[-1]
+    assert (last["kind"], last["action"]) == ("non_finite", "stop")
+    assert "gradient of the critic" in last["message"]
+    weights = load_file(out / "lasting_overflow" / "actor" / "model.safetensors")
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_a_kill_in_the_middle_of_a_save_changes_nothing(world, tmp_path):
+    settings = (
+        *SMALL,
+        *stages(3),
+        "train.steps=6",
+        "checkpoint.every=2",
+        "actor.ema=true",
+        function("noisy"),
+    )
+    alone, killed = (config_file(world, tmp_path / name, *settings) for name in ("alone", "killed"))
+    assert launch("--module", "rlhf", "train", alone).returncode == 0
+    launch("--module", "rlhf", "train", killed, SIGNAL_ON_WRITING="step-000004/manifest.json")
+    assert (tmp_path / "killed" / "checkpoints" / ".draft-step-000004").exists()
+    assert launch("--module", "rlhf", "train", killed, "--resume").returncode == 0
+    assert rows(tmp_path / "killed") == rows(tmp_path / "alone")
+    assert_same_weights(tmp_path / "killed", tmp_path / "alone", 0)
+
+
+def test_the_reported_command_runs_through_the_real_script(world, tmp_path):
+    output = tmp_path / "my output"
+    (tmp_path / "my actor").symlink_to(world / "actor")
+    flags = ["--data_path", world / "prompts.jsonl", "--max_prompt_seq_len", 32, "--max_answer_seq_len", 48]
+    flags += ["--actor_learning_rate", 1e-3, "--critic_learning_rate", 5e-4, "--num_warmup_steps", 2]
+    flags += [
+        "--per_device_generation_batch_size",
+        4,
+        "--per_device_training_batch_size",
+        4,
+        "train.steps=25",
+    ]
+    script = ROOT / "launch" / "opt_1.3b.sh"
+    done = run(script, "my actor", world / "reward", "", "", "my output", *flags, cwd=tmp_path)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    evaluation = json.loads((output / "result.json").read_text())["evaluation"]
+    assert evaluation["gain"] > 0.2
+    assert evaluation["actor"]["empty_share"] <= evaluation["reference"]["empty_share"] + 0.05
+    assert "using fp32" in (output / "training.log").read_text()
+    assert list((output / "step3_tensorboard_logs").glob("events.*"))
+    assert AutoModelForCausalLM.from_pretrained(output / "actor_ema").config.model_type == "opt"
