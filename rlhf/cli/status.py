@@ -1,5 +1,6 @@
 """Exit statuses, and the one message that bad input gets."""
 
+import logging
 import os
 import sys
 import time
@@ -42,5 +43,7 @@ def quieten_libraries() -> None:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # A filter, since DeepSpeed sets its logger's level when transformers imports it.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     if sys.stderr.isatty() and not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
         huggingface_hub.utils.enable_progress_bars()

@@ -1,6 +1,5 @@
 """Chooses the engine, the device and the compute type."""
 
-import logging
 import os
 
 import torch
@@ -50,7 +49,6 @@ def _start_deepspeed(config: Config) -> tuple[Engine, list[str]]:
         ) from None
     from rlhf.engine.zero import DeepSpeedEngine
 
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     accelerator = deepspeed.get_accelerator()
     device = torch.device("cpu")
     if accelerator.device_name() != "cpu":

@@ -80,7 +80,7 @@ def symptoms(actor: Health, reference: Health, kl_target: float | None = None) -
     if reference.entropy.mean > 8:
         entropy = "Entropy is {:.2f} nats a token"
         found.append(_fall("entropy_collapse", entropy, _per_token(actor), _per_token(reference), 0.1))
-    kl_limit = max(4 * (kl_target or DEFAULT_KL_TARGET), actor.tokens / 2)
+    kl_limit = max(6 * (kl_target or DEFAULT_KL_TARGET), 0.75 * actor.tokens)
     seen = f"KL is {actor.kl.mean:.1f} nats an answer, against a limit of {kl_limit:.0f}"
     return [*found, Symptom("kl_blowup", seen, actor.kl.mean / kl_limit, actor.kl.error / kl_limit)]
 

@@ -13,7 +13,8 @@ from rlhf.guards.policy import Policy
 from rlhf.guards.verdict import Verdict
 
 _WINDOW_ANSWERS = 32
-_STEPS_TO_NEXT_PROBE = {0: 25, 1: 3, 2: 10}  # by strikes: after a false alarm, a warning, a tightening
+_STEPS_TO_NEXT_PROBE = {1: 5, 2: 10}  # by strikes: after a warning, and after tightening
+_STEPS_AFTER_FALSE_ALARM = (5, 10, 20, 40)
 _STEPS_BETWEEN_WARNINGS = 50
 _SKIPS_TO_ROLL_BACK = 3
 _UNSCORED_STEPS_TO_STOP = 25
@@ -42,6 +43,7 @@ class _Memory:
     faults: list[bool] = field(default_factory=list)
     unscored_steps: int = 0
     next_probe: int = 0
+    false_alarms: int = 0
     warned: dict[str, int] = field(default_factory=dict)
 
 
@@ -140,7 +142,10 @@ class Monitor:
         memory = self._memory
         if not verdict.findings or not self._enabled:
             if suspect:
-                memory.next_probe = step + _STEPS_TO_NEXT_PROBE[0]
+                memory.next_probe = step + _STEPS_AFTER_FALSE_ALARM[memory.false_alarms]
+                memory.false_alarms = min(memory.false_alarms + 1, len(_STEPS_AFTER_FALSE_ALARM) - 1)
+            else:
+                memory.false_alarms = 0
             if verdict.verified:
                 self.policy.relax(step)
             self.policy.strikes = 0

@@ -8,7 +8,7 @@ other token is *solid*: it counts, and ends the run.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,17 @@ from rlhf.guards.text import COMMON_END_MARKERS, INVISIBLE
 
 _BRACKETS = frozenset("<|>")
 _GLUED_LETTERS = 6
+
+
+class _Traits(NamedTuple):
+    solid: bool = False
+    piece: bool = False
+    punctuation: bool = False
+    brackets: int = 0
+    letters: int = 0
+    glued: bool = False
+    """To the token before it."""
+    opens: bool = False
 
 
 def _letters(text: str) -> str:
@@ -51,7 +62,7 @@ class Vocabulary:
             self._traits("" if i in special else " " * (i in spaced) + text)
             for i, text in enumerate(self._texts)
         ]
-        self.traits = torch.tensor(traits, device=device)  # [vocabulary, 6]
+        self.traits = torch.tensor(traits, device=device)  # [vocabulary, traits]
         self.solid = self.traits[:, 0].bool()
         self.is_end = torch.zeros(size, dtype=torch.bool, device=device)
         self.is_end[self.end_ids] = True
@@ -71,20 +82,20 @@ class Vocabulary:
             return str(whole[len(before) :])
         return str(self.tokenizer.decode(known, skip_special_tokens=True))
 
-    def _traits(self, text: str) -> tuple[int, ...]:
-        """Solid, piece, punctuation, brackets, letters, and whether it is glued to the token before."""
+    def _traits(self, text: str) -> _Traits:
         core = text.strip().strip(INVISIBLE)
         letters = _letters(core)
         if not core:
-            return 0, 0, 0, 0, 0, 0
+            return _Traits()
         brackets = sum(character in _BRACKETS for character in core)
         if any(marker in core for marker in self.markers):
-            return 0, 1, 0, 2, 0, 0
+            return _Traits(piece=True, brackets=2, opens=True)
         if not letters and not brackets:
-            return (0, 0, 1, 0, 0, 1) if core.isascii() else (1, 0, 0, 0, 0, 0)
+            return _Traits(punctuation=True, glued=True) if core.isascii() else _Traits(solid=True)
         if letters not in self._spelling:
-            return 1, 0, 0, 0, 0, 0
-        return 0, 1, 0, brackets, len(letters), int(not text[0].isspace())
+            return _Traits(solid=True)
+        glued = not text[0].isspace()
+        return _Traits(piece=True, brackets=brackets, letters=len(letters), glued=glued, opens="<" in core)
 
 
 @dataclass
@@ -115,7 +126,10 @@ class ContentCounter:
 
     def push(self, tokens: Tensor) -> None:
         settled, markers, run, brackets, letters, is_marker = self.state
-        solid, piece, punctuation, new_brackets, new_letters, glued = self.vocabulary.traits[tokens].T
+        solid, piece, punctuation, new_brackets, new_letters, glued, opens = self.vocabulary.traits[tokens].T
+        # The pieces before a marker's opening bracket were words, like the `I` of ` I<|endoftext|>`.
+        words_before = run * opens * (brackets + is_marker == 0)
+        settled, run = settled + words_before, run - words_before
         # Punctuation is content, except as filler between the pieces of a marker.
         closes = solid + punctuation * (1 - is_marker)
         settled = settled + closes * (1 + run * (1 - is_marker))

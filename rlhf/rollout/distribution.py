@@ -16,6 +16,7 @@ class Draw:
     tokens: Tensor  # [answers]
     logprobs: Tensor
     entropy: Tensor
+    """NaN where the logits were not finite."""
     end_probability: Tensor
     """Of ending here, had the floor not blocked it."""
     kept: Tensor | None  # [answers, vocabulary / 8]
@@ -34,22 +35,24 @@ class Distribution:
         if self.floor.tokens:
             end_probability = logits.softmax(-1)[:, self.floor.ending_ids].sum(-1) * (levels > 0)
             logits = logits + self.floor.bias[levels]
+        highest, likeliest = logits.max(-1, keepdim=True)
         kept = self._truncation(logits)
         if kept is not None:
             logits = logits.masked_fill(~kept, BLOCKED)
         logprobs = logits.log_softmax(-1)
         probabilities = logprobs.exp()
-        tokens = likeliest = logits.max(-1, keepdim=True).indices
+        tokens = likeliest
         if self.settings.temperature > 0:
             cumulative = probabilities.cumsum(-1)
             tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
             tokens = tokens.clamp(max=logits.shape[1] - 1)
             # Rounding in the sum can land on a blocked token.
             tokens = torch.where(probabilities.gather(1, tokens) > 0, tokens, likeliest)
+        entropy = -(probabilities * logprobs.clamp(min=BLOCKED)).sum(-1)
         return Draw(
             tokens=tokens[:, 0],
             logprobs=logprobs.gather(1, tokens)[:, 0],
-            entropy=-(probabilities * logprobs).sum(-1),
+            entropy=torch.where(highest[:, 0].isfinite(), entropy, torch.nan),
             end_probability=end_probability,
             kept=None if kept is None else _pack_bits(kept),
         )

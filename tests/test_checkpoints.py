@@ -1,0 +1,160 @@
+import json
+import resource
+import signal
+
+import pytest
+
+import rlhf
+from tests.helpers import (
+    config_file,
+    configure,
+    function,
+    rlhf_command,
+    rows,
+    tiny_model,
+    train_with,
+    weight_gap,
+)
+
+SETTINGS = ("train.steps=6", "checkpoint.every=2", "actor.ema=true", "train.batch_size=3", function("noisy"))
+
+
+@pytest.fixture(scope="module")
+def alone(world, tmp_path_factory):
+    return rlhf.train(configure(world, tmp_path_factory.mktemp("alone"), *SETTINGS)).output_dir
+
+
+def assert_same_run(first, second):
+    for log in ("metrics", "events", "samples"):
+        assert rows(first, log) == rows(second, log)
+    for model in ("actor", "critic", "actor_ema"):
+        assert weight_gap(first / model, second / model) == 0
+
+
+def resume(world, folder, *overrides):
+    return rlhf.train(configure(world, folder, *SETTINGS, *overrides), resume=True).output_dir
+
+
+def test_three_steps_and_three_more_equal_six(world, tmp_path, alone):
+    rlhf.train(configure(world, tmp_path, *SETTINGS, "train.steps=3"))
+    assert_same_run(resume(world, tmp_path), alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "moment", "status"),
+    [
+        ("SIGKILL", "step-000004/manifest.json", -9),
+        ("SIGKILL", "metrics.jsonl", -9),
+        ("SIGTERM", "step-000002/manifest.json", 143),
+        ("SIGINT", "step-000002/manifest.json", 130),
+    ],
+)
+def test_a_signalled_run_resumes_to_the_same_end(world, tmp_path, alone, name, moment, status):
+    done = rlhf_command(
+        "train", config_file(world, tmp_path / "run", *SETTINGS), SIGNAL=name, SIGNAL_ON_WRITING=moment
+    )
+    assert done.returncode == status, done.stderr
+    assert ("go on with --resume" in done.stdout) == (status > 0)
+    assert_same_run(resume(world, tmp_path / "run"), alone)
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "tensors-00000.safetensors"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(world, tmp_path, alone, caplog, file):
+    rlhf.train(configure(world, tmp_path, *SETTINGS, "train.steps=4"))
+    damaged = tmp_path / "checkpoints" / "step-000004" / file
+    content = bytearray(damaged.read_bytes())
+    content[len(content) // 2] ^= 1
+    damaged.write_bytes(content)
+    caplog.set_level("INFO", "rlhf")
+    assert_same_run(resume(world, tmp_path), alone)
+    assert "step-000004 is damaged" in caplog.text
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(world, tmp_path, alone):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    try:
+        with pytest.raises(rlhf.InputError, match=r"Cannot write .*step-000004.*--resume"):
+            train_with(
+                configure(world, tmp_path, *SETTINGS),
+                lambda _, step: (
+                    step == 3 and resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+                ),
+            )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "step-000000",
+        "step-000002",
+    ]
+    assert_same_run(resume(world, tmp_path), alone)
+
+
+def test_a_reward_outage_ends_in_a_checkpoint(world, tmp_path):
+    calls = []
+
+    def score(completions):
+        calls.append(len(completions))
+        if calls.count(8) == 4 and len(completions) == 8:
+            raise ConnectionError("gone")
+        return [len(answer) for answer in completions]
+
+    config = configure(world, tmp_path, "train.steps=5", "guards.probe_answers=12")
+    config.reward.model, config.reward.function = None, score
+    with pytest.raises(rlhf.InputError, match=r"gone.*Step 3 is saved"):
+        rlhf.train(config)
+    assert [row["step"] for row in rows(rlhf.train(config, resume=True).output_dir)] == [1, 2, 3, 4, 5]
+
+
+def test_old_checkpoints_are_pruned(alone):
+    assert sorted(path.name for path in (alone / "checkpoints").iterdir()) == ["step-000004", "step-000006"]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("actor.lora_rank=2", "actor.lora_rank"),
+        ("seed=5", "seed"),
+        ("data.held_out=0.5", "the prompts"),
+        (function("silence"), "reward"),
+    ],
+)
+def test_a_changed_run_is_refused_by_name_and_left_alone(world, alone, change, named):
+    before = (alone / "config.yaml").read_text(), rows(alone)
+    with pytest.raises(rlhf.InputError, match=f"Cannot resume: {named}"):
+        resume(world, alone, change)
+    assert ((alone / "config.yaml").read_text(), rows(alone)) == before
+
+
+def test_other_weights_at_the_same_path_are_refused(world, tmp_path):
+    model = (f"actor.model={tmp_path / 'model'}", "generation.max_answer_tokens=4")
+    tiny_model(world, tmp_path / "model", "gpt2")
+    resume(world, tmp_path / "run", *model)
+    tiny_model(world, tmp_path / "model", "gpt2", initializer_range=0.1)
+    with pytest.raises(rlhf.InputError, match=r"the weights of actor\.model"):
+        resume(world, tmp_path / "run", *model)
+
+
+def test_a_newer_format_is_refused_not_skipped(world, tmp_path):
+    manifest = resume(world, tmp_path, "train.steps=2") / "checkpoints" / "step-000002" / "manifest.json"
+    assert json.loads(manifest.read_text())["format_version"] == 1
+    manifest.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(rlhf.InputError, match=r"format version 2.*Upgrade"):
+        resume(world, tmp_path)
+
+
+def test_an_earlier_run_is_never_overwritten_but_a_lone_log_is_no_run(world, tmp_path, alone):
+    with pytest.raises(rlhf.InputError, match="holds an earlier run"):
+        rlhf.train(configure(world, alone))
+    (tmp_path / "training.log").write_text("kept")
+    assert rlhf.train(configure(world, tmp_path)).status == "completed"
+    assert (tmp_path / "training.log").read_text() == "kept"
+
+
+def test_two_runs_cannot_share_a_folder(world, tmp_path):
+    def intrude(trainer, step):
+        if step == 3:
+            with pytest.raises(rlhf.InputError, match="Another run is writing"):
+                resume(world, tmp_path)
+
+    assert len(rows(train_with(configure(world, tmp_path, *SETTINGS), intrude).output_dir)) == 6
