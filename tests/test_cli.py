@@ -32,7 +32,7 @@ def test_from_a_csv_and_a_function_to_a_model_its_evaluation_and_its_report(worl
     ]
     (tmp_path / "prompts.csv").write_text("Prompt;topic\n" + "\n".join(lines))
     (tmp_path / "mine.py").write_text(
-        "def score(completions, topic):\n    print('chatter')\n    return [c.count(t) + len(c) / 9 for c, t in zip(completions, topic)]"
+        "def score(completions, topic):\n    print('chatter')\n    return [len(set(c.split()) - {t}) for c, t in zip(completions, topic)]"
     )
     (tmp_path / "run.yaml").write_text(
         f"output_dir: out\nactor: {{model: {world / 'actor'}, learning_rate: 1e-5}}\n"

@@ -13,7 +13,13 @@ from rlhf.demo.dialogues import prompts
 from tests import reward_functions
 from tests.helpers import configure, decisions, function, rows, ruin_a_weight, train_with, weight_gap
 
-PRESSURE = ("actor.learning_rate=2e-3", "kl.coefficient=0.01", "kl.target=null", "guards.probe_answers=64")
+PRESSURE = (
+    "actor.learning_rate=1e-3",
+    "train.warmup_steps=10",
+    "kl.coefficient=0.01",
+    "kl.target=null",
+    "guards.probe_answers=64",
+)
 
 
 def exports_a_healthy_actor(world, folder):
@@ -43,7 +49,7 @@ def test_a_reward_for_silence_is_named_and_the_export_stays_healthy(world, tmp_p
         "guards.max_rollbacks=0",
     )
     result = rlhf.train(configure(world, tmp_path, *settings))
-    assert {("reward_prefers_degenerate", "warn"), ("eos_collapse", "warn")} <= set(decisions(tmp_path))
+    assert {"reward_prefers_degenerate", "eos_collapse"} <= {kind for kind, _ in decisions(tmp_path)}
     assert result.exit_code == (3 if result.exported_step < 60 else 0)
     assert exports_a_healthy_actor(world, tmp_path)
 

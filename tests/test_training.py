@@ -173,7 +173,7 @@ def test_epochs_end_early_once_the_policy_has_moved(world, tmp_path):
 def test_the_entropy_bonus_raises_entropy(world, tmp_path):
     metrics = rows(
         rlhf.train(
-            configure(world, tmp_path, "ppo.entropy_bonus=20", "train.steps=20", "actor.learning_rate=1e-3")
+            configure(world, tmp_path, "ppo.entropy_bonus=20", "train.steps=4", "actor.learning_rate=1e-3")
         ).output_dir
     )
     assert metrics[-1]["entropy"] > 1.5 * metrics[0]["entropy"]
@@ -294,3 +294,45 @@ def test_a_default_length_shrinks_to_the_context_and_a_chosen_one_is_refused(wor
             rlhf.Config(**given, output_dir=tmp_path / "chosen", generation={"max_answer_tokens": 256})
         )
     assert not (tmp_path / "chosen").exists()
+
+
+class HostWaits(torch.overrides.TorchFunctionMode):
+    """Counts the calls that make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        waits = (
+            "item",
+            "tolist",
+            "cpu",
+            "numpy",
+            "nonzero",
+            "__bool__",
+            "__int__",
+            "__float__",
+            "__index__",
+            "__contains__",
+        )
+        self.count += func.__name__ in waits
+        return func(*args, **(kwargs or {}))
+
+
+def test_the_host_waits_neither_for_each_token_nor_for_each_answer(world, tmp_path):
+    def waits(answers, tokens):
+        sizes = (
+            f"train.batch_size={answers}",
+            f"generation.max_answer_tokens={tokens}",
+            f"generation.min_answer_tokens={tokens}",
+        )
+        trainer = trainer_for(
+            configure(world, tmp_path / f"{answers}-{tokens}", *sizes, "train.steps=1", "generation.top_k=9")
+        )
+        with HostWaits() as counted:
+            trainer.run(interrupted=lambda: False)
+        return counted.count
+
+    base = waits(2, 8)
+    assert 0 < base <= 16
+    assert waits(32, 8) == base
+    assert waits(2, 72) == base + 64 // 8

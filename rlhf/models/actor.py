@@ -62,9 +62,8 @@ def end_token_ids(model: LanguageModel, tokenizer: Any, stop_tokens: list[int | 
     ids = {_token_id(tokenizer, token, model.vocabulary_size) for token in stop_tokens}
     for source in (transformer.generation_config, transformer.config.get_text_config(), tokenizer):
         named = getattr(source, "eos_token_id", None)
-        ids |= {
-            i for i in (named if isinstance(named, list) else [named]) if i in range(model.vocabulary_size)
-        }
+        listed: list[Any] = named if isinstance(named, list) else [named]
+        ids |= {token for token in listed if token is not None and token < model.vocabulary_size}
     if not ids:
         raise InputError("The actor has no end token. Name one in generation.stop_tokens.")
     return ids

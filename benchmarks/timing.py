@@ -1,0 +1,107 @@
+"""Times the phases of our training steps from outside, and runs measurements in fresh processes."""
+
+import multiprocessing
+import resource
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.measuring import quieten, read_rows
+from rlhf.config import with_overrides
+from rlhf.engine.start import plain_engine
+from rlhf.training import passes, rollouts
+from rlhf.training.assembly import assemble
+from rlhf.training.observer import Observer
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gigabytes() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    """So that each measurement has its own peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+@dataclass
+class Timings:
+    steps: list[Counter] = field(default_factory=list)
+    """Seconds by phase; `step` is the whole."""
+    resident_gb: list[float] = field(default_factory=list)
+    peak_gb: float = 0.0
+    answer_tokens: list[float] = field(default_factory=list)
+    probe_seconds: float = 0.0
+    save_seconds: float = 0.0
+    healthy: bool | None = None
+    rows: list[dict] = field(default_factory=list)
+    _current: Counter = field(default_factory=Counter)
+    _started: float | None = None
+
+    def watch(self, owner: Any, name: str, phase: str) -> None:
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = now()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._current[phase] += now() - start
+
+        setattr(owner, name, timed)
+
+    def lap(self) -> None:
+        """Call between steps, and before the first."""
+        if self._started is not None:
+            self._current["step"] = now() - self._started
+            self.steps.append(self._current)
+        self.resident_gb.append(psutil.Process().memory_info().rss / 1e9)
+        self._current, self._started = Counter(), now()
+
+
+def time_our_steps(settings: dict[str, Any], overrides: list[str], with_probe: bool = True) -> Timings:
+    """Trains with the guards on. `with_probe` then times a health probe and a checkpoint."""
+    quieten()
+    config = with_overrides(settings, overrides)
+    folder = Path(config.output_dir)
+    trainer = assemble(config, plain_engine(config)[0], Observer(), folder, resume=False)
+    timings = Timings()
+    timings.watch(rollouts, "sample", "generation")
+    timings.watch(rollouts, "_replay_reference", "reference")
+    timings.watch(trainer, "score", "reward")
+    timings.watch(passes, "critic_pass", "critic")
+    timings.watch(passes, "actor_pass", "actor")
+    timings.watch(trainer.updater, "_apply", "optimizers")
+    timings.watch(trainer.monitor, "review", "guards")
+    timings.watch(trainer, "save", "checkpoints")
+    with closing(trainer.recorder):
+        trainer.run(interrupted=lambda: bool(timings.lap()))
+        timings.lap()
+        if with_probe:
+            start = now()
+            timings.healthy = not trainer.probe.verdict(trainer.progress.step, trainer.learners).findings
+            probed = now()
+            trainer.save()
+            timings.probe_seconds, timings.save_seconds = probed - start, now() - probed
+    timings.rows = read_rows(folder / "metrics.jsonl")
+    timings.answer_tokens = [row["answer_tokens"] for row in timings.rows]
+    timings.peak_gb = peak_gigabytes()
+    return timings

@@ -1,0 +1,98 @@
+"""Times TRL's PPO trainer, for speed.py. Needs the `benchmark` extra."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PrinterCallback,
+    TrainerCallback,
+)
+
+from benchmarks.measuring import quieten
+from benchmarks.timing import Timings, peak_gigabytes
+
+
+def time_trl_steps(
+    actor: str,
+    reward: str,
+    prompts: list[list[int]],
+    answer_tokens: int,
+    lora_rank: int,
+    steps: int,
+    folder: Path,
+) -> Timings:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
+
+    quieten()
+    timings = Timings()
+
+    class Laps(TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            timings.lap()
+
+        on_step_end = on_train_begin
+
+    def policy() -> Any:
+        return AutoModelForCausalLM.from_pretrained(actor, dtype=torch.float32)
+
+    def scorer() -> Any:
+        return AutoModelForSequenceClassification.from_pretrained(reward, dtype=torch.float32)
+
+    tokenizer = AutoTokenizer.from_pretrained(actor, padding_side="left")
+    if tokenizer.pad_token == tokenizer.eos_token:  # TRL masks by token id, so it needs a pad of its own
+        tokenizer.pad_token = tokenizer.unk_token
+    settings = PPOConfig(
+        output_dir=str(folder),
+        per_device_train_batch_size=len(prompts),
+        total_episodes=steps * len(prompts),
+        response_length=answer_tokens,
+        num_ppo_epochs=1,
+        num_mini_batches=1,
+        temperature=1.0,
+        stop_token="eos",
+        num_sample_generations=0,
+        gradient_checkpointing=False,
+        bf16=False,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    dataset = Dataset.from_dict({"input_ids": prompts})
+    adapters = (
+        LoraConfig(r=lora_rank, target_modules="all-linear", task_type="CAUSAL_LM") if lora_rank else None
+    )
+    trainer = PPOTrainer(
+        settings,
+        tokenizer,
+        model=policy(),
+        ref_model=None if lora_rank else policy(),
+        reward_model=scorer(),
+        value_model=scorer(),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        peft_config=adapters,
+        callbacks=[Laps()],
+    )
+    trainer.remove_callback(PrinterCallback)
+    truncate = ppo_trainer.truncate_response
+
+    def noting_lengths(stop: int, pad: int, responses: torch.Tensor) -> torch.Tensor:
+        kept = truncate(stop, pad, responses)
+        timings.answer_tokens.append(float(((kept != pad) & (kept != stop)).sum(1).float().mean()))
+        return kept
+
+    ppo_trainer.truncate_response = noting_lengths
+    timings.watch(ppo_trainer, "batch_generation", "generation")
+    timings.watch(ppo_trainer, "get_reward", "reward and old values")
+    timings.watch(ppo_trainer, "forward", "reference and training forward")
+    timings.watch(trainer.accelerator, "backward", "backward")
+    trainer.train()
+    timings.peak_gb = peak_gigabytes()
+    return timings
