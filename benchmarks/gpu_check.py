@@ -51,11 +51,13 @@ def main() -> int:
             timings = in_fresh_process(time_our_steps, settings, arguments.overrides)
             shutil.rmtree(folder / dtype)
             applied = [row for row in timings.rows if row["applied"]]
+            seconds = median(step["step"] for step in timings.steps)
+            mismatch = max((row["logprob_mismatch"] for row in applied), default=float("nan"))
             all_well &= bool(timings.healthy and applied)
             print(
-                f"{dtype} on {device.name or device.kind}: {median(step['step'] for step in timings.steps):.2f} s a step, "
+                f"{dtype} on {device.name or device.kind}: {seconds:.2f} s a step, "
                 f"peak {timings.peak_gb:.1f} GB, {len(applied)} of {len(timings.rows)} updates applied, "
-                f"logprob_mismatch {max((row['logprob_mismatch'] for row in applied), default=float('nan')):.2g}, "
+                f"logprob_mismatch {mismatch:.2g}, "
                 f"{'healthy' if timings.healthy else 'UNHEALTHY'}"
             )
     return 0 if all_well else 3

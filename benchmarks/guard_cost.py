@@ -18,9 +18,7 @@ def main() -> None:
         timings = time_our_steps(settings, [f"output_dir={scratch}"], with_probe=False)
     total, guards = (sum(step[phase] for step in timings.steps) for phase in ("step", "guards"))
     probes = sum("probe/healthy" in row for row in timings.rows)
-    print(
-        f"{len(timings.steps)} steps in {total:.1f} s; guards {guards:.1f} s ({guards / total:.1%}), {probes} probes"
-    )
+    print(f"Steps {total:.1f} s; guards {guards:.1f} s ({guards / total:.1%}), {probes} probes")
 
 
 if __name__ == "__main__":

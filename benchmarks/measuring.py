@@ -1,4 +1,4 @@
-"""Measures an exported actor the way a user would: plain transformers, no floor, none of the trainer's code."""
+"""Measures an exported actor as a user would: with plain transformers, and no floor."""
 
 import json
 from dataclasses import dataclass

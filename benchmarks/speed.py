@@ -93,7 +93,8 @@ def describe(name: str, timings: Timings) -> list[float]:
     seconds = [step["step"] for step in counted]
     print(
         f"  {name}: {fmean(seconds):.1f} s a step ({min(seconds):.1f} to {max(seconds):.1f}), "
-        f"peak {timings.peak_gb:.2f} GB, answers of {fmean(timings.answer_tokens[1:]):.0f} tokens\n    {phases}",
+        f"peak {timings.peak_gb:.2f} GB, answers of {fmean(timings.answer_tokens[1:]):.0f} tokens"
+        f"\n    {phases}",
         flush=True,
     )
     return seconds
@@ -119,12 +120,8 @@ def compare(name: str, prompts_file: Path, steps: int, folder: Path, ours_only: 
     periodic = (ours.probe_seconds + ours.save_seconds) / GuardsConfig().probe_every
     work = operations(actor, workload, sum(map(len, tokens)), BATCH * fmean(ours.answer_tokens[1:]))
     rate = matmul_rate()
-    print(
-        f"    a probe {ours.probe_seconds:.1f} s and a checkpoint {ours.save_seconds:.1f} s: {periodic:.1f} s a step"
-    )
-    print(
-        f"    {work / 1e12:.2f} TFLOP a step: {work / fmean(our_seconds) / rate:.0%} of {rate / 1e9:.0f} GFLOPS"
-    )
+    print(f"    probe {ours.probe_seconds:.1f} s, save {ours.save_seconds:.1f} s: {periodic:.1f} s a step")
+    print(f"    {work / 1e12:.2f} TFLOP: {work / fmean(our_seconds) / rate:.0%} of {rate / 1e9:.0f} GFLOPS")
     if ours_only:
         return
     arguments = (actor, reward, tokens, workload.answer_tokens, workload.lora_rank, steps + 1, folder / "trl")

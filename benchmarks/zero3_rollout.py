@@ -40,9 +40,7 @@ def main(world: Path) -> None:
         collectives = sum(event.count for event in profiled.key_averages() if event.key.startswith("c10d::"))
         if engine.ranks.is_main:
             longest = max(answer.tokens for answer in rollout.stats)
-            print(
-                f"gather_for_rollout={gather}: {collectives} collectives, {median(seconds):.3f} s, {longest} tokens"
-            )
+            print(f"{gather=}: {collectives} collectives, {median(seconds):.3f} s, {longest} tokens")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
+from docs import make_config_page
 from rlhf.cli.commands import app
 from rlhf.cli.progress import TerminalObserver
 from rlhf.cli.tables import quote
@@ -32,7 +33,8 @@ def test_from_a_csv_and_a_function_to_a_model_its_evaluation_and_its_report(worl
     ]
     (tmp_path / "prompts.csv").write_text("Prompt;topic\n" + "\n".join(lines))
     (tmp_path / "mine.py").write_text(
-        "def score(completions, topic):\n    print('chatter')\n    return [len(set(c.split()) - {t}) for c, t in zip(completions, topic)]"
+        "def score(completions, topic):\n    print('chatter')\n"
+        "    return [len(set(c.split()) - {t}) for c, t in zip(completions, topic)]"
     )
     (tmp_path / "run.yaml").write_text(
         f"output_dir: out\nactor: {{model: {world / 'actor'}, learning_rate: 1e-5}}\n"
@@ -103,7 +105,8 @@ def test_bad_input_gets_one_message_and_writes_nothing(world, tmp_path, override
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_config_reads_alike_however_it_was_saved(tmp_path, encoding):
-    text = "# Réglages de l'été\r\nactor:\r\n\tmodel:\xa0a/b\r\n\tlearning_rate: 1e-5\r\nreward: {model: r}\r\ndata: {path: d}\r\nkl:\r\n"
+    text = "# Réglages de l'été\r\nactor:\r\n\tmodel:\xa0a/b\r\n\tlearning_rate: 1e-5\r\n"
+    text += "reward: {model: r}\r\ndata: {path: d}\r\nkl:\r\n"
     (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
     config = load_config(tmp_path / "c.yaml", ["output_dir=run #2", "kl.target=null"])
     assert (config.actor.model, config.actor.learning_rate, config.output_dir, config.kl.target) == (
@@ -154,3 +157,7 @@ def test_users_text_stays_text_in_the_terminal():
 def test_a_type_the_device_lacks_is_corrected_aloud(wanted, device, chosen, said):
     dtype, notes = choose_dtype(wanted, device, supports_fp16=device.kind == "cuda")
     assert (dtype, bool(notes)) == (chosen, said)
+
+
+def test_the_config_page_matches_the_schema():
+    assert make_config_page.PAGE.read_text(encoding="utf-8") == make_config_page.render()

@@ -105,7 +105,7 @@ def report(
     html: Annotated[
         Path | None,
         typer.Option(
-            help="Where to write the page. Default: report.html in a run's folder, else NAME.report.html here."
+            help="The page to write. Default: report.html in a run's folder, else NAME.report.html here."
         ),
     ] = None,
     as_json: AsJson = False,

@@ -52,7 +52,7 @@ def print_check(checked: dict[str, Any], console: Console) -> None:
     facts = Table(box=box.SIMPLE, show_header=False)
     facts.add_row(
         "Prompts",
-        f"{prompts['train']} to train on, {prompts['held_out']} held out, at most {prompts['longest']} tokens",
+        f"{prompts['train']} to train on, {prompts['held_out']} held out, up to {prompts['longest']} tokens",
     )
     facts.add_row(
         "Reference",
@@ -74,7 +74,8 @@ def print_check(checked: dict[str, Any], console: Console) -> None:
     with_length = "none" if reward["length_correlation"] is None else f"{reward['length_correlation']:+.2f}"
     facts.add_row(
         "Reward",
-        f"offset {reward['offset']:.3g}, spread {reward['spread']:.3g}, correlation with length {with_length}",
+        f"offset {reward['offset']:.3g}, spread {reward['spread']:.3g}, "
+        f"correlation with length {with_length}",
     )
     junk = Table("Answer", "Mean score", "Beats the real answer", box=box.SIMPLE)
     junk.add_row("real", f"{reward['offset']:.3f}", "")

@@ -24,7 +24,7 @@ def loading(location: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"Cannot load the model '{location}': {first_line(error).rstrip('.')}. Give a Hugging Face hub id "
+            f"Cannot load the model '{location}': {first_line(error).rstrip('.')}. Give a hub id "
             "that you can reach, or a complete folder written by save_pretrained."
         ) from error
 

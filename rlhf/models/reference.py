@@ -41,7 +41,7 @@ def load_reference(config: Config, engine: Engine, actor: Placed) -> Placed:
     model = engine.ranks.together(lambda: load_language_model(location, options))
     if model.vocabulary_size != actor.module.vocabulary_size:
         raise InputError(
-            f"reference.model has {model.vocabulary_size} tokens and the actor {actor.module.vocabulary_size}. "
+            f"reference.model has {model.vocabulary_size} tokens, the actor {actor.module.vocabulary_size}. "
             "The KL needs one vocabulary: use a reference from the actor's family."
         )
     return engine.frozen(model, shard=config.actor.zero_stage == 3, offload=config.reference.offload)

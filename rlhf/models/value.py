@@ -86,7 +86,7 @@ def load_deepspeed_chat(location: str, options: LoadOptions) -> ValueModel:
     refuse(location, "lacks the weights", {"v_head.weight"} - set(saved))
     if saved["v_head.weight"].shape != (1, output_width(config)):
         raise InputError(
-            f"v_head.weight in '{location}' has shape {list(saved['v_head.weight'].shape)}, but its config.json "
+            f"v_head.weight in '{location}' is {list(saved['v_head.weight'].shape)}, but its config.json "
             f"calls for [1, {output_width(config)}]. Use the config of the model it was trained from."
         )
     trunk_weights = {

@@ -46,7 +46,7 @@ class RewardProfile:
             return []
         message = (
             f"Junk outscores the reference's real answers: {', '.join(winners)} of prompts. PPO will learn "
-            "whatever the reward pays for. Fix the reward, or add a term against such answers under reward.sum."
+            "whatever the reward pays for. Fix the reward, or add a term against junk under reward.sum."
         )
         return [Finding("reward_prefers_degenerate", 0, message)]
 

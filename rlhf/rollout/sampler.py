@@ -29,7 +29,7 @@ def sample(
     distribution: Distribution,
     vocabulary: Vocabulary,
 ) -> list[Answer]:
-    """One answer for each prompt, decided by the model and its seed alone. Call inside `model.inference()`."""
+    """One answer for each prompt, decided by the model and its seed alone. Needs `model.inference()`."""
     limit, device = distribution.settings.max_answer_tokens, vocabulary.device
     randoms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
     uniforms = torch.from_numpy(randoms).to(device)

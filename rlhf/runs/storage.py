@@ -21,9 +21,10 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
         raise StorageError(
-            f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. Earlier checkpoints "
-            "are whole. Free some disk space or fix the path, then go on with --resume."
+            f"Cannot write {path}: {cause}. Any earlier checkpoint is whole. "
+            "Free some disk space or fix the path, then go on with --resume."
         ) from error
 
 

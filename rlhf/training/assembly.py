@@ -72,9 +72,10 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
 
     loaded = load_models(config, engine, observer)
     parts, probe = loaded.parts, Probe(loaded.parts)
+    loaded_as = learner_options(config, engine, config.actor.lora_rank).dtype
     origin = _settings_that_must_hold(config) | {
         "the prompts (data)": parts.prompts.fingerprint,
-        f"the weights of actor.model, as {learner_options(config, engine, config.actor.lora_rank).dtype}": loaded.actor_fingerprint,
+        f"the weights of actor.model, as {loaded_as}": loaded.actor_fingerprint,
     }
     if state:
         _refuse_changes(state["origin"], origin)

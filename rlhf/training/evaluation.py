@@ -60,7 +60,7 @@ class Evaluator:
         return rollout, score(parts, rollout).total
 
     def _figure(self, values: list[float], rows: list[int]) -> Figure:
-        """Answers to one prompt are not independent, so the error is the larger of by answer and by prompt."""
+        """Answers to one prompt are not independent, so the error is at least that between prompts."""
         if not rows:
             return Figure(math.nan, math.nan)
         by_prompt = defaultdict(list)

@@ -86,7 +86,7 @@ def _read_inputs(config: Config, note: Callable[[str], None]) -> tuple[Config, A
             1, generation.min_answer_tokens or 0
         ):
             raise InputError(
-                f"The longest prompt ({prompts.longest} tokens) and an answer ({generation.max_answer_tokens}) "
+                f"A prompt of {prompts.longest} tokens and an answer of {generation.max_answer_tokens} "
                 f"do not fit in the actor's context of {context}. Lower generation.max_answer_tokens "
                 "or data.max_prompt_tokens."
             )

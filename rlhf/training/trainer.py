@@ -76,7 +76,7 @@ class Trainer:
         self._saved_step: int | None = None
 
     def run(self, interrupted: Callable[[], bool]) -> Event | None:
-        """Train until done or interrupted. Returns the event with which a guard stopped the run, if one did."""
+        """Train until done or interrupted. If a guard stops the run, returns its event."""
         while not self.is_done and not interrupted():
             rollout = self.roll_out()
             scores = self.score(rollout)
