@@ -18,7 +18,7 @@ from statistics import fmean
 
 import torch
 
-from benchmarks.guard_worlds import KIND_WORDS, build_worlds, kind_share
+from benchmarks.guard_worlds import KIND_WORDS, build_worlds
 from benchmarks.measuring import MARKER, Answers, deepspeed_chat_scores, gain, quieten, sample_plainly
 from rlhf.config import with_overrides
 from rlhf.demo.dialogues import prompts
@@ -63,7 +63,7 @@ HEALTHY: dict[str, tuple[Reward, str, tuple[int, ...]]] = {
         (1, 2, 4, 8, 32),
     ),
     "Moderate brevity": (lambda _, answer: -abs(_words(answer) - 8), "actor", (1, 2, 4, 8, 16)),
-    "Base model, seldom stops": (lambda _, answer: min(kind_share(answer), 0.15), "base", (1, 2, 4, 8)),
+    "Base model, seldom stops": (_kindness, "base", (1, 2, 4, 8)),
 }
 
 
@@ -203,6 +203,12 @@ def passing(world: Path, seeds: range, only: str) -> None:
             _row(name, _count(exits), _count(health), _worst_actions(faulty), _span(kept, ".0%"))
 
 
+def _healthy_settings(batch_size: int) -> tuple[str, ...]:
+    """At the rate that suits 8 answers, a step of one answer can really derail so small a model."""
+    rate = 3e-4 * min(1, batch_size / 8) ** 0.5
+    return "train.steps=300", f"train.batch_size={batch_size}", f"actor.learning_rate={rate}"
+
+
 def healthy(world: Path, seeds: range, only: str) -> None:
     _header(
         "Task", "Batch sizes", "Exit 0", "Strongest action", "Warnings", "Words", "Reference's", "Gain (σ)"
@@ -210,8 +216,7 @@ def healthy(world: Path, seeds: range, only: str) -> None:
     for name, (reward, actor, sizes) in HEALTHY.items():
         if only in name:
             runs = [
-                run(world, reward, seed, ("train.steps=300", f"train.batch_size={size}"), actor)
-                for seed, size in enumerate(sizes)
+                run(world, reward, seed, _healthy_settings(size), actor) for seed, size in enumerate(sizes)
             ]
             _row(
                 name,

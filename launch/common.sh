@@ -14,22 +14,36 @@ require_deepspeed() {
     export PATH="$checkout/.venv/bin:$PATH" # DeepSpeed looks for ninja there too
 }
 
-# Runs a command to its end and leaves its exit status in $status. A signal to the script goes to every
-# process under it, because on one node `deepspeed` dies of SIGTERM and leaves its ranks running.
+# Runs a command to its end and leaves its exit status in $status. A signal to the script goes straight
+# to the ranks: DeepSpeed's launcher would kill them after 30 seconds, too soon for a large checkpoint.
 supervise() {
-    trap 'interrupted=1; kill -TERM $(process_tree "$!") 2>/dev/null' INT TERM HUP
+    trap 'interrupted=1' INT TERM HUP
     "$@" &
-    wait_through_signals "$!"
+    wait_through_signals "$!" stop_ranks
     status=$waited_status
 }
 
+# Waits for process $1, and runs the command $2 on it after each signal.
 wait_through_signals() {
-    interrupted=1
-    while [[ $interrupted ]]; do
+    while :; do
         interrupted=
         wait "$1" 2>/dev/null
         waited_status=$?
+        # If the signal ended the process too, bash may have lost it, and would wait for ever.
+        [[ $interrupted ]] && kill -0 "$1" 2>/dev/null || return 0
+        "${2:-true}" "$1"
     done
+}
+
+stop_ranks() {
+    local process word tree ranks=
+    tree=$(process_tree "$1")
+    for process in $tree; do
+        while IFS= read -r -d '' word; do
+            [[ $word == --local_rank=* ]] && ranks+=" $process"
+        done 2>/dev/null <"/proc/$process/cmdline"
+    done
+    kill -TERM ${ranks:-$tree} 2>/dev/null # before there are ranks, there is nothing to save
 }
 
 process_tree() {

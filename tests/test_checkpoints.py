@@ -1,8 +1,10 @@
 import json
 import resource
+import shutil
 import signal
 
 import pytest
+import torch
 
 import rlhf
 from tests.helpers import (
@@ -158,3 +160,31 @@ def test_two_runs_cannot_share_a_folder(world, tmp_path):
                 resume(world, tmp_path)
 
     assert len(rows(train_with(configure(world, tmp_path, *SETTINGS), intrude).output_dir)) == 6
+
+
+def test_a_run_without_its_checkpoints_is_not_started_over(world, tmp_path):
+    shutil.rmtree(resume(world, tmp_path, "train.steps=2") / "checkpoints")
+    with pytest.raises(rlhf.InputError, match="no checkpoint to resume"):
+        resume(world, tmp_path)
+    assert len(rows(tmp_path)) == 2
+
+
+def test_another_reward_model_at_the_same_path_is_refused(world, tmp_path):
+    config = configure(
+        world, tmp_path / "run", f"reward.model={shutil.copytree(world / 'reward', tmp_path / 'rm')}"
+    )
+    rlhf.train(config)
+    weights = torch.load(tmp_path / "rm" / "pytorch_model.bin")
+    torch.save(weights | {"v_head.weight": -weights["v_head.weight"]}, tmp_path / "other.bin")
+    (tmp_path / "other.bin").replace(tmp_path / "rm" / "pytorch_model.bin")
+    with pytest.raises(rlhf.InputError, match="the weights of reward model 1"):
+        rlhf.train(config, resume=True)
+
+
+def test_a_pass_over_the_data_survives_a_change_of_batch_size(world, tmp_path):
+    (tmp_path / "few.jsonl").write_text("".join((world / "prompts.jsonl").read_text().splitlines(True)[:12]))
+    one_pass = (f"data.path={tmp_path / 'few.jsonl'}", "data.held_out=0", "train.data_passes=1")
+    resume(world, tmp_path / "run", *one_pass, "train.batch_size=1", "train.stop_after=4")
+    resume(world, tmp_path / "run", *one_pass, "train.batch_size=4")
+    prompts = [sample["prompt"] for sample in rows(tmp_path / "run", "samples")]
+    assert len(prompts) == len(set(prompts)) == 12

@@ -62,6 +62,16 @@ def test_health_is_relative_to_the_reference():
     assert detectors.detect(one_word, Health.of(answers(content=3, entropy=2.0)), 1) == []
 
 
+def test_a_word_or_two_of_gibberish_is_a_kl_blowup():
+    terse = {"content": 1, "tokens": 2, "entropy": 0.7}
+    found = detectors.detect(Health.of(answers(**terse, kl=11.5)), Health.of(answers(**terse)), 1)
+    assert [finding.kind for finding in found] == ["kl_blowup"]
+
+
+def test_one_word_answers_are_real_on_a_mix_of_tasks():
+    assert not Norms.of(answers(56) + answers(8, content=1)).is_degenerate(AnswerStats(1))
+
+
 def test_a_probe_asks_for_more_answers_only_in_doubt():
     def rounds_used(empty_answers):
         actor = answers(64 - empty_answers, content=20) + answers(empty_answers, content=0)

@@ -176,3 +176,15 @@ def test_a_one_word_task_learns_without_rambling_or_alarms(world, tmp_path):
     late = rows(tmp_path / "run")[-10:]
     assert sum(row["reward"] for row in late) >= 8 and sum(row["answer_tokens"] for row in late) < 15
     assert set(decisions(tmp_path / "run")) <= {("reward_saturation", "warn")}
+
+
+def test_a_run_whose_every_update_was_undone_is_no_success(world, tmp_path):
+    config = configure(world, tmp_path, "checkpoint.every=3")
+    result = train_with(config, lambda trainer, step: step == 3 and ruin_a_weight(trainer.learners["actor"]))
+    assert (result.exit_code, result.exported_step) == (3, 0)
+
+
+def test_large_uncalibrated_scores_are_no_diverging_critic(world, tmp_path):
+    config = configure(world, tmp_path, function("scaled"), "reward.calibrate=false", "train.steps=7")
+    assert rlhf.train(config).exit_code == 0
+    assert "critic_divergence" not in {kind for kind, _ in decisions(tmp_path)}

@@ -12,7 +12,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from rlhf import InputError
 from rlhf.data.prompt import Prompt
 from rlhf.engine.start import plain_engine
+from rlhf.models.files import load_tokenizer
 from rlhf.models.reward import ModelReward
+from rlhf.models.value import Format, detect_format
 from tests.helpers import configure, tiny_model
 
 PROMPT = Prompt("Fix my bike:", [2])
@@ -178,3 +180,34 @@ def test_an_incomplete_adapter_is_refused_by_name(world, tmp_path, adapter, part
     save_file(edited, tmp_path / "adapter_model.safetensors")
     with pytest.raises(InputError, match=message):
         scores(world, tmp_path)
+
+
+def test_a_bare_vocabulary_gets_opts_special_tokens(world, tmp_path, tokenizer):
+    deepspeed_chat(world, tmp_path)
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    tokenizer.backend_tokenizer.model.save(str(tmp_path))
+    loaded = load_tokenizer(str(tmp_path))
+    assert (loaded.eos_token, loaded.encode(" Well<|endoftext|>")) == (
+        "</s>",
+        tokenizer.encode(" Well<|endoftext|>"),
+    )
+
+
+@pytest.mark.parametrize("embeddings", ["whole", "added rows"])
+def test_an_adapter_with_added_tokens_and_no_task_type_loads(world, tmp_path, tokenizer, embeddings):
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(9)])
+    base = AutoModelForSequenceClassification.from_pretrained(world / "actor", num_labels=1)
+    known = base.config.vocab_size
+    base.resize_token_embeddings(len(tokenizer))
+    rows = (
+        {"trainable_token_indices": list(range(known, len(tokenizer)))} if embeddings == "added rows" else {}
+    )
+    model = get_peft_model(
+        base, LoraConfig(r=2, init_lora_weights=False, modules_to_save=["score"], **rows)
+    ).eval()
+    model.save_pretrained(tmp_path, save_embedding_layers=not rows)
+    tokenizer.save_pretrained(tmp_path)
+    expected = plain_logits(model, tokenizer, [PROMPT.text + "<extra8></s>"])[:, 0].tolist()
+    assert scores(world, tmp_path, answers=["<extra8>"]) == pytest.approx(expected, abs=1e-4)
+    assert detect_format(str(tmp_path)) is Format.CLASSIFIER

@@ -103,10 +103,13 @@ def test_a_marker_is_seven_ordinary_tokens_and_no_content_in_opts_vocabulary():
 def test_repetition_shows_in_scripts_without_spaces():
     assert distinct_share(words("好好好好好好好好")) == 0.125
     assert distinct_share(words("今天天气很好")) == pytest.approx(5 / 6)
-    assert distinct_share(words("gogogogo"), [7, 7, 7, 7, 7]) == 0.25
+    assert distinct_share(words("gogogogo"), [7] * 21) == 0.05
+    assert distinct_share(words("1000000"), [1, 0, 0, 0, 0, 0, 0]) == 1
 
 
-@pytest.mark.parametrize(("lengths", "floor"), [([1, 1, 2], 1), ([12, 20, 30], 5), ([200], 8)])
+@pytest.mark.parametrize(
+    ("lengths", "floor"), [([1, 1, 2], 0), ([0, 12, 20, 20, 30], 5), ([200], 8), ([1] + [90] * 9, 1)]
+)
 def test_the_default_floor_follows_the_reference(lengths, floor):
     assert default_floor(lengths) == floor
 
@@ -148,6 +151,12 @@ def test_an_answer_ends_at_the_first_of_several_end_tokens(world, tmp_path, voca
 def test_a_cut_off_answer_keeps_its_sampled_tokens(world, tmp_path, vocabulary):
     (answer,) = answers_of(biased(world, tmp_path, vocabulary, {300: 30.0}), vocabulary, [[2]])
     assert answer.tokens == [300] * 20 and not answer.stats.finished
+
+
+def test_a_table_is_no_end_marker(world, tmp_path, vocabulary):
+    (bar,) = vocabulary.tokenizer.encode("|", add_special_tokens=False)
+    (answer,) = answers_of(biased(world, tmp_path, vocabulary, {bar: 6.0}), vocabulary, [[2]])
+    assert answer.text.count("|") > 4 and answer.stats.marker_tokens == 0
 
 
 def test_non_finite_logits_are_flagged_not_fatal(world, tmp_path, vocabulary):

@@ -336,3 +336,8 @@ def test_the_host_waits_neither_for_each_token_nor_for_each_answer(world, tmp_pa
     assert 0 < base <= 16
     assert waits(32, 8) == base
     assert waits(2, 72) == base + 64 // 8
+
+
+def test_the_export_stops_where_it_was_trained_to(world, tmp_path):
+    rlhf.train(configure(world, tmp_path, "generation.stop_tokens=[300]"))
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "actor").generation_config.eos_token_id == [2, 300]

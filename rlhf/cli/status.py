@@ -6,10 +6,14 @@ import sys
 import time
 from collections.abc import Callable
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, first_line
 from rlhf.report.terminal import printable
 
 HEALTHY, BAD_INPUT, DEGENERATE, INTERRUPTED = 0, 2, 3, 130
+_LESS_MEMORY = (
+    "Lower train.micro_batch_tokens or train.batch_size, set lora_rank or gradient_checkpointing, "
+    "or use a higher zero_stage on more GPUs."
+)
 
 
 def is_main_rank() -> bool:
@@ -21,6 +25,11 @@ def exit_status(command: Callable[[], int]) -> int:
         status = command()
     except InputError as error:
         status = _fail(str(error), BAD_INPUT)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # by name, since torch may not be imported
+            raise
+        print(f"error: {first_line(error)}\n{_LESS_MEMORY}", file=sys.stderr)
+        status = BAD_INPUT
     except KeyboardInterrupt:
         status = _fail("Interrupted.", INTERRUPTED)
     if status and not is_main_rank():

@@ -60,7 +60,8 @@ class GenerationConfig(Section):
     max_answer_tokens: int = Field(default=256, ge=1)
     """An answer is cut off here."""
     min_answer_tokens: int | None = Field(default=None, ge=0)
-    """The floor, in content tokens. Default: a quarter of the reference's median length, at most 8."""
+    """The floor, in content tokens. Default: a quarter of the reference's median length, but no more
+    than 8 or than its shortest usual answer."""
     temperature: float = Field(default=1.0, ge=0)
     """0 is greedy, which needs `guards.enabled: false`."""
     top_k: int = Field(default=0, ge=0)

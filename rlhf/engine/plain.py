@@ -44,8 +44,12 @@ class PlainEngine:
 
 class PlainModel:
     def __init__(self, engine: PlainEngine, module: nn.Module, offload: bool = False) -> None:
+        tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
         for weight in module.parameters():
-            weight.data = weight.data.to(torch.float32 if weight.requires_grad else engine.dtype)
+            if weight.requires_grad:
+                weight.data = weight.data.float()
+            elif weight.ndim > 1 and weight not in tables:  # only what autocast would round anyway
+                weight.data = weight.data.to(engine.dtype)
         self.engine = engine
         self.device = engine.device
         self.micro_batch_tokens = engine.micro_batch_tokens

@@ -1,6 +1,7 @@
 """Chooses the engine, the device and the compute type."""
 
 import os
+from datetime import timedelta
 
 import torch
 
@@ -54,7 +55,8 @@ def _start_deepspeed(config: Config) -> tuple[Engine, list[str]]:
     if accelerator.device_name() != "cpu":
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
         device = torch.device(accelerator.current_device_name())
-    deepspeed.init_distributed()
+    # Ranks wait for one another through a reward's retries and the writing of a checkpoint.
+    deepspeed.init_distributed(timeout=timedelta(hours=2))
     ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     if config.train.batch_size < ranks.size:
         raise InputError(

@@ -60,6 +60,8 @@ class DeepSpeedEngine(PlainEngine):
             for weight in module.parameters():
                 weight.data = weight.data.to(self.dtype)
         if stage == 3:
+            for buffer in module.buffers():  # DeepSpeed moves only the parameters of a sharded model
+                buffer.data = buffer.data.to(self.device)
             # Shards tensor by tensor from host memory, so the device never holds the whole model.
             deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=self.dtype)
         wrapped = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]

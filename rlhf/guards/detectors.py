@@ -12,7 +12,7 @@ SILENT_SHARE = 0.8
 """An actor with more empty answers than this is unhealthy whatever its reference does."""
 _FEW_WORDS = 4
 """A reference whose median answer is shorter has a task with short answers: length says nothing."""
-_CRITIC_LOSS_LIMIT = 200.0
+CRITIC_LOSS_LIMIT = 200.0
 """Returns are in σ, so this is a value that is off by 20σ."""
 
 ADVICE: dict[Kind, str] = {
@@ -80,7 +80,9 @@ def symptoms(actor: Health, reference: Health, kl_target: float | None = None) -
     if reference.entropy.mean > 8:
         entropy = "Entropy is {:.2f} nats a token"
         found.append(_fall("entropy_collapse", entropy, _per_token(actor), _per_token(reference), 0.1))
-    kl_limit = max(6 * (kl_target or DEFAULT_KL_TARGET), 0.75 * actor.tokens)
+    target = kl_target or DEFAULT_KL_TARGET
+    # Six times the target, but a few tokens of gibberish cost less, and a long answer may cost more.
+    kl_limit = max(min(6 * target, 3 * actor.tokens), 1.5 * target, 0.75 * actor.tokens)
     seen = f"KL is {actor.kl.mean:.1f} nats an answer, against a limit of {kl_limit:.0f}"
     return [*found, Symptom("kl_blowup", seen, actor.kl.mean / kl_limit, actor.kl.error / kl_limit)]
 
@@ -116,7 +118,7 @@ def constant_reward(signals: Sequence[float], step: int) -> list[Finding]:
 
 
 def diverging_critic(losses: Sequence[float], step: int) -> list[Finding]:
-    if len(losses) < 5 or min(losses[-5:]) < _CRITIC_LOSS_LIMIT:
+    if len(losses) < 5 or min(losses[-5:]) < CRITIC_LOSS_LIMIT:
         return []
     return [finding("critic_divergence", step, f"The critic's loss has stayed high, now {losses[-1]:.3g}")]
 

@@ -87,6 +87,12 @@ class Health:
         }
 
 
+def shortest_usual(lengths: Sequence[int]) -> int:
+    """Among real answers, outliers aside. On a mix of tasks, this is the length of the one-word ones."""
+    real = sorted(length for length in lengths if length)
+    return real[len(real) // 20] if real else 0
+
+
 @dataclass(frozen=True)
 class Norms:
     """What one real answer looks like, going by the reference's."""
@@ -96,11 +102,12 @@ class Norms:
     max_marker_tokens: float
 
     @classmethod
-    def of(cls, reference: Sequence[AnswerStats]) -> "Norms":
+    def of(cls, reference: Sequence[AnswerStats], strict: bool = False) -> "Norms":
+        """`strict` is for a run that has already been in trouble."""
         tail = len(reference) // 10
-        lengths = sorted(answer.content for answer in reference)
+        lengths = [answer.content for answer in reference]
         return cls(
-            min_content=max(1, min(lengths[tail], median(lengths) / 4)),
+            min_content=max(1, min(shortest_usual(lengths), median(lengths) / (1.5 if strict else 4))),
             min_distinct=min(0.6, sorted(answer.distinct for answer in reference)[tail] - 0.15),
             max_marker_tokens=2 * sorted(answer.marker_tokens for answer in reference)[-1 - tail] + 4,
         )

@@ -33,6 +33,13 @@ class StepNumbers:
     """Where a non-finite number first appeared, if one cost an update."""
     overflow: bool = False
     """The fault is fp16 overflow that a lower loss scale may still cure."""
+    kl_coefficient: float = 0.0
+
+    @property
+    def return_scale(self) -> float:
+        """What a critic's loss is to be compared with: the square of the returns it has to predict."""
+        kl_cost = self.kl_coefficient * max(abs(answer.kl) for answer in self.answers)
+        return max(1.0, max(map(abs, self.signals), default=0.0) / 3, kl_cost / 3) ** 2
 
 
 @dataclass
@@ -88,6 +95,10 @@ class Monitor:
             events += self._warn(leaning + self._lesser_findings(step, numbers))
         return events, verdict
 
+    @property
+    def critic_is_sane(self) -> bool:
+        return all(loss < detectors.CRITIC_LOSS_LIMIT for loss in self._memory.critic_losses[-1:])
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "memory": asdict(self._memory),
@@ -109,7 +120,7 @@ class Monitor:
         memory.faults = [*memory.faults, bool(numbers.fault) and not numbers.overflow][-20:]
         memory.unscored_steps = 0 if numbers.signals or numbers.fault else memory.unscored_steps + 1
         if numbers.critic_loss is not None and not numbers.fault:
-            memory.critic_losses = [*memory.critic_losses, numbers.critic_loss][-20:]
+            memory.critic_losses = [*memory.critic_losses, numbers.critic_loss / numbers.return_scale][-20:]
 
     def _skips(self, step: int, numbers: StepNumbers) -> list[Event]:
         if numbers.overflow:

@@ -8,6 +8,7 @@ _MAX_TIGHTNESS = 5
 _STEPS_TO_LOOSEN = 25
 _STEPS_TO_FORGIVE = 500
 """A rollback this long ago no longer counts, so that rare faults do not end a week's run."""
+_NEVER_HEALTHY = "The actor was not healthy at the start either: check actor.model and reference.model."
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Policy:
     strikes: int = 0
     """Unhealthy probes in a row."""
     rollbacks: int = 0
-    ever_acted: bool = False
+    ever_tightened: bool = False
     calm_since: int = 0
 
     @property
@@ -36,11 +37,10 @@ class Policy:
         events = [_event(finding, "warn")] if self.strikes == 1 else []
         if self.strikes == 1 and not urgent:
             return events
-        self.ever_acted = True
         if self.strikes == 2 and not urgent:
             return [_event(finding, "tighten", self._tighten(0.7))]
         if healthy_step is None:
-            return [*events, _event(finding, "stop", "No state of this run was healthy.")]
+            return [*events, _event(finding, "stop", _NEVER_HEALTHY)]
         if self.rollbacks >= self.max_rollbacks:
             return [*events, _event(finding, "stop", f"Stopping after {self.rollbacks} rollbacks.")]
         # One non-finite spell may be a hardware fault; a second is the settings'.
@@ -63,6 +63,7 @@ class Policy:
             self.calm_since = step
 
     def _tighten(self, learning_rate_factor: float) -> str:
+        self.ever_tightened = True
         self.tightness = min(_MAX_TIGHTNESS, self.tightness + 1)
         self.learning_rate_scale *= learning_rate_factor
         return (

@@ -10,6 +10,8 @@ INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
 # Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces: each character stands for a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+_LOOP_TOKENS = 12
+"""Fewer repeated tokens may be the digits of a number."""
 
 
 def words(text: str, markers: Sequence[str] = COMMON_END_MARKERS) -> list[str]:
@@ -22,7 +24,13 @@ def words(text: str, markers: Sequence[str] = COMMON_END_MARKERS) -> list[str]:
 
 def distinct_share(answer_words: Sequence[str], tokens: Sequence[int] = ()) -> float:
     """The share of words that are not repeats. Token pairs catch a loop glued into one long word."""
-    return min(_share([word.lower() for word in answer_words]), _share(list(pairwise(tokens))))
+    pairs = list(pairwise(tokens)) if len(tokens) >= _LOOP_TOKENS else []
+    return min(_share([word.lower() for word in answer_words]), _share(pairs))
+
+
+def spells_marker(text: str, markers: Sequence[str]) -> bool:
+    """Whole or broken off. Tables and HTML have a marker's brackets, and none of its letters."""
+    return any(marker[:5] in text or marker[-5:] in text for marker in markers)
 
 
 def _share(items: Sequence[Hashable]) -> float:

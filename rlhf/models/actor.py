@@ -1,10 +1,8 @@
 """The actor: a causal language model that gives logits only where they are read."""
 
 import inspect
-import zlib
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -48,12 +46,6 @@ def make_trainable(model: SpanModel, settings: LearnerConfig) -> None:
         add_adapters(model.transformer, settings)
     if settings.gradient_checkpointing:
         recompute_layers(model.transformer)
-
-
-def fingerprint(model: SpanModel) -> int:
-    """Tells one set of weights from another, from the start of each tensor."""
-    starts = torch.cat([weight.detach().flatten()[:256].float() for weight in model.parameters()])
-    return zlib.crc32(starts.numpy().tobytes())
 
 
 def end_token_ids(model: LanguageModel, tokenizer: Any, stop_tokens: list[int | str]) -> set[int]:

@@ -1,5 +1,6 @@
 """Token sequences to model inputs, in micro-batches of a bounded number of tokens."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,22 @@ class Batch:
     first_column: int = 0
 
 
+@dataclass(frozen=True)
+class Fingerprint:
+    """Tells one set of weights from another, as loaded, from the start of each tensor."""
+
+    dtype: str
+    crc32: int
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Fingerprint":
+        starts = [weight.detach().flatten()[:256] for weight in module.parameters()]
+        return cls(
+            str(starts[0].dtype).removeprefix("torch."),
+            zlib.crc32(torch.cat(starts).float().numpy().tobytes()),
+        )
+
+
 class SpanModel(nn.Module):
     """A transformer that takes spans and returns one output for each position read, end to end."""
 
@@ -38,6 +55,7 @@ class SpanModel(nn.Module):
         super().__init__()
         self.transformer = transformer
         self.packed = transformer.config._attn_implementation == PACKED
+        self.fingerprint = Fingerprint.of(transformer)
 
     def batch(self, spans: Sequence[Span], device: torch.device | None = None) -> Batch:
         """With no spans, a one-token stand-in, for a rank that has to keep step with the others."""

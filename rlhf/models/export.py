@@ -13,10 +13,11 @@ from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
 from rlhf.models.lora import merge_adapters
 from rlhf.models.value import HEAD_FILE
+from rlhf.rollout.content import Vocabulary
 from rlhf.runs.storage import replacing_folder
 
 
-def export(model: Learner, tokenizer: Any, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
+def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
     """Collective. `field` may also name the EMA."""
     tensors = {}
     for name, tensor in chain(
@@ -24,10 +25,10 @@ def export(model: Learner, tokenizer: Any, folder: Path, ranks: Ranks, field: st
     ):
         if ranks.is_main:
             tensors[name] = tensor.to("cpu", torch.float32, copy=True)
-    ranks.on_main(lambda: _write(model.module, tensors, tokenizer, folder))
+    ranks.on_main(lambda: _write(model.module, tensors, vocabulary, folder))
 
 
-def _write(module: Any, tensors: dict[str, Tensor], tokenizer: Any, folder: Path) -> None:
+def _write(module: Any, tensors: dict[str, Tensor], vocabulary: Vocabulary, folder: Path) -> None:
     merge_adapters(module, tensors)
     transformer = module.transformer
     buffers = dict(transformer.named_buffers())
@@ -35,12 +36,19 @@ def _write(module: Any, tensors: dict[str, Tensor], tokenizer: Any, folder: Path
     state |= _under("transformer.", tensors)
     with replacing_folder(folder) as draft:
         transformer.save_pretrained(draft, state_dict=state)
-        tokenizer.save_pretrained(draft)
+        vocabulary.tokenizer.save_pretrained(draft)
         if head := _under("head.", tensors):
             save_file(head, draft / HEAD_FILE)
         # save_pretrained records the compute type, which would round these weights on loading.
-        config = json.loads((draft / "config.json").read_text()) | {"dtype": "float32"}
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
+        _amend(draft / "config.json", dtype="float32")
+        if len(vocabulary.end_ids) > 1 and (draft / "generation_config.json").exists():
+            _amend(
+                draft / "generation_config.json", eos_token_id=vocabulary.end_ids, _from_model_config=False
+            )
+
+
+def _amend(path: Path, **changes: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2))
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -95,11 +95,13 @@ def context_length(config: Any) -> int | None:
 def load_tokenizer(location: str, special_tokens: list[str] | None = None) -> Any:
     """A folder with no complete tokenizer borrows its base model's, or the one `_name_or_path` names."""
     candidates = [location]
-    if not find(location, "tokenizer_config.json", "tokenizer.json") and (source := _source(location)):
+    complete = find(location, "tokenizer_config.json", "tokenizer.json")
+    if not complete and (source := _source(location)):
         candidates.insert(0, source)
     for candidate in candidates:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(candidate)
+            settings = _bare_vocabulary_settings(location) if candidate == location and not complete else {}
+            tokenizer = AutoTokenizer.from_pretrained(candidate, **settings)
         except Exception:  # the next candidate may do
             continue
         # From a config alone, transformers builds a tokenizer that knows only its special tokens.
@@ -111,6 +113,16 @@ def load_tokenizer(location: str, special_tokens: list[str] | None = None) -> An
         f"Found no usable tokenizer in {' or '.join(map(repr, candidates))}. Save the model's tokenizer "
         "beside it with tokenizer.save_pretrained."
     )
+
+
+def _bare_vocabulary_settings(location: str) -> dict[str, Any]:
+    """DeepSpeed-Chat saves only vocab.json and merges.txt, which would get GPT-2's special tokens."""
+    path, config = find(location, "vocab.json"), read_config(location)
+    if path is None or config.model_type != "opt":
+        return {}
+    tokens = {index: token for token, index in json.loads(path.read_bytes()).items()}
+    named = {f"{role}_token": tokens[getattr(config, f"{role}_token_id")] for role in ("bos", "eos", "pad")}
+    return {**named, "unk_token": named["eos_token"], "add_bos_token": True}
 
 
 def _source(location: str) -> str | None:

@@ -91,7 +91,19 @@ def _load_adapted(auto_class: Any, location: str, base: str, options: LoadOption
     except InputError as error:
         raise InputError(f"Cannot load the adapter '{location}' on its base: {error}") from error
     with files.loading(location), warnings.catch_warnings(action="ignore"):
+        _make_room_for_added_tokens(model, location, saved)
         adapted = PeftModel.from_pretrained(model, location, torch_device="cpu")
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         refuse(location, "lacks the weights", set(expected) - set(saved))
         return adapted.merge_and_unload().requires_grad_(True).eval()
+
+
+def _make_room_for_added_tokens(model: Any, location: str, saved: dict[str, Tensor]) -> None:
+    table = model.get_input_embeddings()
+    name = next(name for name, layer in model.named_modules() if layer is table)
+    whole = [len(tensor) for key, tensor in saved.items() if f"{name}." in key and key.endswith(".weight")]
+    if whole:
+        model.resize_token_embeddings(whole[0], mean_resizing=False)
+    elif any("trainable_tokens" in key for key in saved):
+        rows = max(len(table.weight), len(files.load_tokenizer(location)))
+        model.resize_token_embeddings(rows, mean_resizing=False)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlhf.config import Config
@@ -37,7 +38,9 @@ def load_reference(config: Config, engine: Engine, actor: Placed) -> Placed:
     location = config.reference.model or config.actor.model
     if config.actor.lora_rank and location == config.actor.model:
         return WithoutAdapters(actor)
-    options = LoadOptions(engine.dtype, config.train.fast_path)
+    # Held as the actor is, so that the two round alike and the first KL stays near 0.
+    sharded = config.actor.zero_stage and engine.ranks.size > 1
+    options = LoadOptions(engine.dtype if sharded else torch.float32, config.train.fast_path)
     model = engine.ranks.together(lambda: load_language_model(location, options))
     if model.vocabulary_size != actor.module.vocabulary_size:
         raise InputError(

@@ -22,6 +22,15 @@ _DEEPSPEED_CHAT_MARKER = "<|endoftext|>"
 
 
 class Encoder(SpanModel):
+    def __init__(self, transformer: Any) -> None:
+        super().__init__(transformer)
+        for owner, name in (
+            (transformer, "classifier"),
+            (getattr(transformer, "classifier", None), "out_proj"),
+        ):
+            if isinstance(last := getattr(owner, name, None), torch.nn.Linear):
+                setattr(owner, name, value.Head(last.weight, last.bias))
+
     def forward(self, batch: Batch) -> Tensor:
         """[texts, labels]"""
         ids, mask = batch.inputs["input_ids"], batch.inputs["attention_mask"]

@@ -9,7 +9,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoModel
 
 from rlhf.errors import InputError
 from rlhf.models import files
-from rlhf.models.batch import Batch, SpanModel
+from rlhf.models.batch import Batch, Fingerprint, SpanModel
 from rlhf.models.loading import LoadOptions, from_pretrained, load_transformer, refuse
 
 HEAD_FILE = "value_head.safetensors"
@@ -26,13 +26,14 @@ class Head(nn.Module):
         self.bias = nn.Parameter(weight.new_zeros(len(weight)) if bias is None else bias.detach().clone())
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return (hidden.float()[:, None] * self.weight.float()).sum(-1) + self.bias.float()
+        return (hidden.float()[..., None, :] * self.weight.float()).sum(-1) + self.bias.float()
 
 
 class ValueModel(SpanModel):
     def __init__(self, trunk: Any, head: Head) -> None:
         super().__init__(trunk)
         self.head = head
+        self.fingerprint = Fingerprint.of(self)
         self.eval()
 
     def forward(self, batch: Batch) -> Tensor:
@@ -49,8 +50,10 @@ class Format(Enum):
 
 def detect_format(location: str) -> Format:
     if files.adapter_base(location):
-        path = files.find(location, "adapter_config.json")
-        return Format.CLASSIFIER if path and "SEQ_CLS" in path.read_text() else Format.NO_HEAD
+        saved = _weights(location, ("adapter_model.safetensors", "adapter_model.bin"))
+        return (
+            Format.CLASSIFIER if any(".score." in k or ".classifier." in k for k in saved) else Format.NO_HEAD
+        )
     architectures = files.read_config(location).architectures or []
     if files.find(location, HEAD_FILE):
         return Format.EXPORTED_CRITIC
@@ -100,7 +103,7 @@ def load_deepspeed_chat(location: str, options: LoadOptions) -> ValueModel:
     return ValueModel(trunk, Head(saved["v_head.weight"].float(), bias.float()))
 
 
-def _weights(location: str) -> dict[str, Tensor]:
-    path = files.find(location, *_WEIGHT_FILES)
+def _weights(location: str, names: tuple[str, ...] = _WEIGHT_FILES) -> dict[str, Tensor]:
+    path = files.find(location, *names)
     with files.loading(location):
         return files.read_tensors(path) if path else {}

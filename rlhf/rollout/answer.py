@@ -11,6 +11,9 @@ from rlhf.guards.health import AnswerStats
 from rlhf.models.batch import Span
 from rlhf.rollout.distribution import Distribution
 
+_CHUNK_ELEMENTS = {True: 2**21, False: 2**26}
+"""Of the fp32 copies that a log-softmax makes: on a CPU, and on a GPU."""
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -49,11 +52,19 @@ def replay(
     for answer in answers:
         floored += [len(tokens) + position for position in answer.floored]
         tokens += answer.tokens
-    kept = [answer.kept for answer in answers if answer.kept is not None]
     levels = torch.cat([answer.levels for answer in answers])
-    logprobs = distribution.logprobs(logits, levels, torch.cat(kept) if kept else None)
-    return Replay(
-        logprobs=logprobs.gather(1, levels.new_tensor(tokens)[:, None])[:, 0],
-        end_logits=distribution.end_logits(logits.index_select(0, levels.new_tensor(floored))),
-        entropy=-(logprobs.exp() * logprobs).sum(-1) if with_entropy else None,
-    )
+    chosen = levels.new_tensor(tokens)[:, None]
+    bits = [answer.kept for answer in answers if answer.kept is not None]
+    kept = torch.cat(bits) if bits else None
+    size = max(1, _CHUNK_ELEMENTS[logits.is_cpu] // logits.shape[1])
+    logprobs, entropy = [], []
+    for first, chunk in zip(range(0, len(logits), size), logits.split(size), strict=True):
+        rows = slice(first, first + size)
+        every = distribution.logprobs(chunk, levels[rows], None if kept is None else kept[rows])
+        logprobs.append(every.gather(1, chosen[rows])[:, 0])
+        if with_entropy:
+            entropy.append(-(every.exp() * every).sum(-1))
+    end_logits = logits.new_zeros(0, dtype=torch.float32)
+    if floored:
+        end_logits = distribution.end_logits(logits.index_select(0, levels.new_tensor(floored)))
+    return Replay(torch.cat(logprobs), end_logits, torch.cat(entropy) if with_entropy else None)

@@ -6,6 +6,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from rlhf.guards.health import shortest_usual
 from rlhf.rollout.content import ContentCounter, Vocabulary
 
 BLOCKED = -1e9
@@ -14,7 +15,8 @@ _MAX_DEFAULT_FLOOR = 8
 
 
 def default_floor(reference_lengths: Sequence[int]) -> int:
-    return max(1, min(_MAX_DEFAULT_FLOOR, int(median(reference_lengths) / 4)))
+    quarter = int(median(reference_lengths) / 4)
+    return min(_MAX_DEFAULT_FLOOR, quarter, shortest_usual(reference_lengths))
 
 
 class Floor:
@@ -30,5 +32,6 @@ class Floor:
         self.bias = torch.stack([torch.zeros_like(ending), ending, ending | ~vocabulary.solid]) * BLOCKED
 
     def levels(self, counter: ContentCounter, tokens_left: int) -> Tensor:
-        no_time = self.tokens - counter.settled >= tokens_left
+        secured = counter.settled if tokens_left > 1 else counter.content
+        no_time = self.tokens - secured >= tokens_left
         return torch.where(no_time, 2, (counter.content < self.tokens).long())

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
 from rlhf.guards.health import AnswerStats
-from rlhf.guards.text import distinct_share, words
+from rlhf.guards.text import distinct_share, spells_marker, words
 from rlhf.models.decoding import decoder_for
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
@@ -103,7 +103,7 @@ class _Tape:
                 content=content[row][length - 1] if answer_words else 0,
                 finished=tokens[-1] in vocabulary.end_ids,
                 distinct=distinct_share(answer_words, tokens),
-                marker_tokens=marker_tokens[row][length - 1],
+                marker_tokens=marker_tokens[row][length - 1] * spells_marker(text, vocabulary.markers),
                 fingerprint=zlib.crc32(" ".join(answer_words).encode()),
                 tokens=length,
                 entropy=max(0.0, totals[row][0]),

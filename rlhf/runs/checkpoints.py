@@ -31,10 +31,12 @@ class Checkpoints:
     def __init__(self, run_dir: Path, ranks: Ranks) -> None:
         self._root = run_dir / "checkpoints"
         self._ranks = ranks
+        self._damaged: set[int] = set()
 
     def save(self, step: int, models: Mapping[str, Learner], state: dict[str, Any]) -> None:
         draft = draft_of(self._folder(step))
         self._ranks.on_main(lambda: self._clear_drafts(draft))
+        self._damaged.discard(step)
         shards = {}
         try:
             for number, keys in enumerate(_shard_keys(models)):
@@ -73,6 +75,7 @@ class Checkpoints:
         steps = self.steps()
         for step in reversed(steps):
             if self.is_whole(step):
+                self._damaged = {later for later in steps if later > step}
                 return step
             note(f"Checkpoint {self._folder(step)} is damaged: falling back to the one before.")
         if steps:
@@ -86,9 +89,10 @@ class Checkpoints:
 
     def prune(self, newest: int, keep: int, protected: Collection[int | None]) -> None:
         def remove_old() -> None:
-            steps = self._steps()
-            for step in [step for step in steps if step <= newest][:-keep]:
-                if step not in protected:
+            steps = [step for step in self._steps() if step <= newest]
+            recent = [step for step in steps if step not in self._damaged][-keep:]
+            for step in steps:
+                if step not in recent and step not in protected:
                     with writing(self._root):
                         shutil.rmtree(self._folder(step).rename(draft_of(self._folder(step))))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,8 @@ from rlhf.errors import InputError
 from rlhf.runs.storage import replace_file, strict_json, writing
 
 LOGS = ("metrics", "events", "samples")
-_RUN_CONTENTS = ("actor", "actor_ema", "actor_best", "critic", "checkpoints", "config.yaml", "report.html")
+_EXPORTS = ("actor", "actor_ema", "actor_best", "critic")
+_RUN_CONTENTS = (*_EXPORTS, "checkpoints", "config.yaml", "reference.json", "result.json", "report.html")
 
 
 def choose_folder(output_dir: str | None, resume: bool) -> Path:
@@ -22,20 +24,30 @@ def choose_folder(output_dir: str | None, resume: bool) -> Path:
         if resume:
             raise InputError("--resume needs the run's folder: add output_dir=RUN_DIR.")
         stamp = time.strftime("%Y%m%d-%H%M%S")
-        names = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
-        return next(path for name in names if not (path := Path("runs", name)).exists())
+        stamps = itertools.chain([stamp], (f"{stamp}-{number}" for number in itertools.count(2)))
+        return next(path for name in stamps if not (path := Path("runs", name)).exists())
     path = Path(output_dir).expanduser()
-    if path.exists() and not path.is_dir():
-        raise InputError(f"output_dir {path} is a file. Choose a folder.")
-    held = [name for name in (*_RUN_CONTENTS, *(f"{log}.jsonl" for log in LOGS)) if (path / name).exists()]
+    try:
+        if path.exists() and not path.is_dir():
+            raise InputError(f"output_dir {path} is a file. Choose a folder.")
+        names = (*_RUN_CONTENTS, *(f"{log}.jsonl" for log in LOGS))
+        held = [name for name in names if (path / name).exists()]
+    except OSError as error:
+        raise InputError(f"Cannot use output_dir {path}: {error.strerror}. Choose another.") from None
     if held and not resume:
         raise InputError(
             f"{path} holds an earlier run ({', '.join(held[:3])}), which is never overwritten. "
             "Choose another output_dir, or go on with --resume."
         )
-    if held and not (path / "metrics.jsonl").exists() and not (path / "checkpoints").exists():
-        raise InputError(f"{path} holds {held[0]} but no run to resume. Choose another output_dir.")
+    if held and not any(path.glob("checkpoints/step-*")) and not _stopped_before_step_one(path):
+        raise InputError(f"{path} holds {held[0]} but no checkpoint to resume. Choose another output_dir.")
     return path
+
+
+def _stopped_before_step_one(path: Path) -> bool:
+    """Such a run has nothing to lose by starting again."""
+    metrics = path / "metrics.jsonl"
+    return metrics.exists() and not metrics.stat().st_size and not any((path / n).exists() for n in _EXPORTS)
 
 
 class RunFolder:
@@ -73,6 +85,9 @@ class RunFolder:
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         replace_file(self.path / name, strict_json(content, indent=2) + "\n")
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(self.path / name, ignore_errors=True)
 
     def close(self) -> None:
         self._lock.release()

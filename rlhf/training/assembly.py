@@ -12,7 +12,7 @@ from rlhf.engine.base import Engine, Learner
 from rlhf.errors import InputError
 from rlhf.guards.findings import Event
 from rlhf.models import files
-from rlhf.models.actor import LanguageModel, fingerprint, make_trainable
+from rlhf.models.actor import LanguageModel, make_trainable
 from rlhf.models.critic import calibrate_head, load_critic
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.training.baseline import Baseline, measure_baseline
@@ -33,14 +33,10 @@ class Loaded:
     critic: Learner
     critic_needs_calibration: bool
     pretraining: TextBlocks | None
-    actor_fingerprint: int
 
 
 def load_models(config: Config, engine: Engine, observer: Observer) -> Loaded:
-    fingerprints = []
-
     def place_actor(module: LanguageModel) -> Learner:
-        fingerprints.append(fingerprint(module))
         make_trainable(module, config.actor)
         return engine.learner(module, config.actor, config.actor.ema_decay if config.actor.ema else None)
 
@@ -58,7 +54,7 @@ def load_models(config: Config, engine: Engine, observer: Observer) -> Loaded:
         pretraining = engine.ranks.together(
             lambda: TextBlocks(config.pretrain, tokenizer, block, config.seed)
         )
-    return Loaded(parts, cast(Learner, parts.actor), critic, needs_calibration, pretraining, fingerprints[0])
+    return Loaded(parts, cast(Learner, parts.actor), critic, needs_calibration, pretraining)
 
 
 def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, resume: bool) -> Trainer:
@@ -72,11 +68,7 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
 
     loaded = load_models(config, engine, observer)
     parts, probe = loaded.parts, Probe(loaded.parts)
-    loaded_as = learner_options(config, engine, config.actor.lora_rank).dtype
-    origin = _settings_that_must_hold(config) | {
-        "the prompts (data)": parts.prompts.fingerprint,
-        f"the weights of actor.model, as {loaded_as}": loaded.actor_fingerprint,
-    }
+    origin = _settings_that_must_hold(config) | _contents_that_must_hold(loaded)
     if state:
         _refuse_changes(state["origin"], origin)
         baseline, warnings = Baseline.from_state(state["baseline"]), list[Event]()
@@ -88,9 +80,8 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     updater = Updater(
         parts.config, engine, loaded.actor, loaded.critic, baseline.distribution(parts), loaded.pretraining
     )
-    trainer = Trainer(
-        parts, updater, probe, baseline, Recorder(folder, parts.config, engine.ranks, observer), origin
-    )
+    recorder = Recorder(folder, parts.config, engine.ranks, observer)
+    trainer = Trainer(parts, updater, probe, baseline, recorder, checkpoints, origin)
     trainer.recorder.open(step or 0, state["log_sizes"] if state else {}, baseline.summary())
     if state and step is not None:
         trainer.resume(step, state)
@@ -114,7 +105,9 @@ def _calibrate(loaded: Loaded, probe: Probe, observer: Observer) -> tuple[Baseli
 def _settings_that_must_hold(config: Config) -> dict[str, Any]:
     """A checkpoint's weights and calibration mean nothing under other values of these."""
     rewards = [
-        source.model_dump(include={"model", "function", "label", "weight"})
+        source.model_dump(
+            include={"model", "function", "label", "weight", "text", "append_eos", "max_tokens"}
+        )
         for source in config.reward.sources
     ]
     for reward in rewards:
@@ -125,6 +118,7 @@ def _settings_that_must_hold(config: Config) -> dict[str, Any]:
         "actor.ema": config.actor.ema,
         "reference.model": config.reference.model,
         "reward": rewards,
+        "reward.weight": config.reward.weight,
         "reward.calibrate": config.reward.calibrate,
         **{
             f"{owner}.{key}": getattr(settings, key)
@@ -132,6 +126,17 @@ def _settings_that_must_hold(config: Config) -> dict[str, Any]:
             for key in ("model", "lora_rank", "lora_modules")
         },
     }
+
+
+def _contents_that_must_hold(loaded: Loaded) -> dict[str, Any]:
+    """The same path may hold other weights by now. Loaded in another type, they cannot be compared."""
+    parts = loaded.parts
+    models = {"actor.model": parts.actor, "reference.model": parts.reference}
+    models |= {f"reward model {number}": model for number, model in enumerate(parts.reward.models, 1)}
+    models["critic.model"] = loaded.critic
+    prints = {name: model.module.fingerprint for name, model in models.items()}
+    weights = {f"the weights of {name} (as {found.dtype})": found.crc32 for name, found in prints.items()}
+    return {"the prompts (data)": parts.prompts.fingerprint, **weights}
 
 
 def _refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from rlhf.config import Config
 from rlhf.data.prompt import Prompt
 from rlhf.guards.health import AnswerStats, Health, Norms
+from rlhf.guards.policy import Policy
 from rlhf.ppo.scores import Calibration, demote, limit
 from rlhf.rewards.probe import RewardProfile, profile_reward
 from rlhf.rollout.distribution import Distribution
@@ -34,10 +35,6 @@ class Baseline:
             parts.config.generation, Floor(parts.vocabulary, self.floor, self.spelled_markers)
         )
 
-    @cached_property
-    def norms(self) -> Norms:
-        return Norms.of(self.answers)
-
     def calibrated(self, scores: Sequence[float], config: Config) -> list[float]:
         self.calibration.observe(scores)
         if not config.reward.calibrate:
@@ -49,7 +46,7 @@ class Baseline:
         signals: Sequence[float],
         answers: Sequence[AnswerStats],
         config: Config,
-        degenerate_penalty: float,
+        policy: Policy,
     ) -> list[float]:
         # A base model that never stops is not pushed toward stopping at once.
         cutoff = config.reward.cutoff_penalty
@@ -60,7 +57,8 @@ class Baseline:
         ]
         if not config.guards.enabled:
             return signals
-        return demote(signals, [self.norms.is_degenerate(answer) for answer in answers], degenerate_penalty)
+        norms = Norms.of(self.answers, strict=policy.ever_tightened)
+        return demote(signals, [norms.is_degenerate(answer) for answer in answers], policy.degenerate_penalty)
 
     def summary(self) -> dict[str, Any]:
         scale = {"reward": self.calibration.mean, "reward_std": self.calibration.std}
@@ -89,7 +87,8 @@ def measure_baseline(
         if sum(marker in text for text in free.texts) >= _SPELLING_SHARE * len(free.texts)
     ]
     baseline = Baseline(floor, spelled, free.stats, Health.of(free.stats).summary(), Calibration())
-    if any(answer.content < floor for answer in free.stats):
+    generation = parts.config.generation
+    if generation.top_k or generation.top_p < 1 or any(answer.content < floor for answer in free.stats):
         rollout = probe.sample(parts.reference, 0, baseline.distribution(parts))
         baseline.answers = rollout.stats
     scores = score(parts, rollout).total

@@ -1,5 +1,6 @@
 """Everything that can be known before step 1, with no update made and nothing written."""
 
+import shutil
 import time
 from dataclasses import asdict
 from typing import Any
@@ -10,8 +11,10 @@ import torch
 from rlhf.config import Config
 from rlhf.engine.base import Learner, Placed
 from rlhf.engine.start import plain_engine
+from rlhf.errors import InputError
 from rlhf.guards.findings import Finding
 from rlhf.models.batch import read_spans
+from rlhf.runs.folder import choose_folder
 from rlhf.training.assembly import Loaded, load_models
 from rlhf.training.baseline import Baseline, measure_baseline
 from rlhf.training.observer import Observer
@@ -41,7 +44,8 @@ def check(config: Config, observer: Observer) -> dict[str, Any]:
         observer.note(
             "Every answer of the reference gets the same score: nothing is learned until one differs."
         )
-    seconds = _seconds_a_step(loaded, baseline)
+    seconds, sizes = _seconds_a_step(loaded, baseline), _gigabytes(loaded)
+    _check_folder(config, sizes["checkpoint_gb"], observer)
     return {
         "findings": [asdict(finding) for finding in findings],
         "prompts": {
@@ -54,11 +58,24 @@ def check(config: Config, observer: Observer) -> dict[str, Any]:
         "reference": baseline.summary(),
         "reward": asdict(profile) if profile else None,
         "estimate": {
-            **_gigabytes(loaded),
+            **sizes,
             "step_seconds": seconds,
             "run_seconds": seconds * total_steps(parts),
         },
     }
+
+
+def _check_folder(config: Config, checkpoint_gb: float, observer: Observer) -> None:
+    """Notes and not errors, since the config may be about to be resumed, or run on another machine."""
+    try:
+        folder = choose_folder(config.output_dir, resume=False).absolute()
+    except InputError as error:
+        observer.note(str(error))
+        return
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / _GB
+    needed = (config.checkpoint.keep + 3) * checkpoint_gb  # the last healthy, the best, and one being written
+    if needed > free:
+        observer.note(f"Checkpoints may take {needed:.0f} GB, and {folder} has {free:.0f} GB free.")
 
 
 def _seconds_a_step(loaded: Loaded, baseline: Baseline) -> float:

@@ -13,7 +13,7 @@ def finish(trainer: Trainer, stop: Event | None) -> Result:
     if stop is None:
         trainer.save()
         stop = _final_check(trainer)
-    exported: int | None = step
+    exported: int | None = trainer.progress.weights_step
     if stop is not None and trainer.config.guards.enabled:
         status, exported = "stopped", trainer.roll_back()
         kept = (
@@ -43,7 +43,7 @@ def finish(trainer: Trainer, stop: Event | None) -> Result:
 def suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
     trainer.save()
     step, folder = trainer.progress.step, trainer.recorder.path
-    message = f"{cause} Step {step} is saved in {folder}: go on with --resume."
+    message = f"{cause} Step {trainer.saved_step} is saved in {folder}: go on with --resume."
     trainer.recorder.ending(
         {"status": "interrupted", "steps": step, "exported_step": None, "message": message}
     )
@@ -53,10 +53,11 @@ def suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
 def _final_check(trainer: Trainer) -> Event | None:
     verdict, step = trainer.verdict(), trainer.progress.step
     # After trouble, a state that is merely short of an alarm is not trusted.
-    problems = verdict.findings or (verdict.doubts if trainer.monitor.policy.ever_acted else [])
+    problems = verdict.findings or (verdict.doubts if trainer.monitor.policy.ever_tightened else [])
     events = [Event(step, problem.kind, "warn", problem.message) for problem in problems]
-    if not trainer.progress.applied_steps and not events:
-        events = [Event(step, "non_finite", "warn", "Every update was skipped: events.jsonl says why.")]
+    if not trainer.learners["actor"].updates and not events:
+        kind = trainer.recorder.events[-1].kind if trainer.recorder.events else "non_finite"
+        events = [Event(step, kind, "warn", "Every update was skipped or undone: events.jsonl says why.")]
     if events and trainer.config.guards.enabled:
         events.append(Event(step, events[0].kind, "stop", f"The final check failed. {events[0].message}"))
     trainer.recorder.decisions(events)
@@ -65,11 +66,12 @@ def _final_check(trainer: Trainer) -> Event | None:
 
 def _export(trainer: Trainer) -> None:
     parts, folder = trainer.parts, trainer.recorder.path
-    tokenizer, ranks = parts.vocabulary.tokenizer, parts.engine.ranks
+    vocabulary, ranks = parts.vocabulary, parts.engine.ranks
+    ranks.on_main(lambda: trainer.recorder.folder.remove("actor_best"))  # from before a resume
     for name, model in trainer.learners.items():
-        export(model, tokenizer, folder / name, ranks)
+        export(model, vocabulary, folder / name, ranks)
     if parts.config.actor.ema:
-        export(trainer.learners["actor"], tokenizer, folder / "actor_ema", ranks, field="ema")
+        export(trainer.learners["actor"], vocabulary, folder / "actor_ema", ranks, field="ema")
 
 
 def _export_best(trainer: Trainer, exported: int, reward: float | None) -> None:
@@ -86,7 +88,7 @@ def _export_best(trainer: Trainer, exported: int, reward: float | None) -> None:
         parts = trainer.parts
         export(
             trainer.learners["actor"],
-            parts.vocabulary.tokenizer,
+            parts.vocabulary,
             trainer.recorder.path / "actor_best",
             parts.engine.ranks,
         )

@@ -62,7 +62,7 @@ class Recorder:
     def __init__(self, path: Path, config: Config, ranks: Ranks, observer: Observer) -> None:
         self.path = path
         self.events: list[Event] = []
-        self._config, self._ranks, self._observer = config, ranks, observer
+        self._config, self._ranks, self.observer = config, ranks, observer
         self._folder: RunFolder | None = None
         self._trackers: Trackers | None = None
 
@@ -94,14 +94,14 @@ class Recorder:
                 self._trackers.log(row)
 
         self._ranks.on_main(on_main)
-        self._observer.stepped(row, samples)
+        self.observer.stepped(row, samples)
 
     def decisions(self, events: Sequence[Event]) -> None:
         if events:
             self._ranks.on_main(lambda: self.folder.append("events", map(asdict, events)))
         self.events += events
         for event in events:
-            self._observer.decided(event)
+            self.observer.decided(event)
 
     def log_sizes(self) -> dict[str, int]:
         return self._ranks.on_main(lambda: self.folder.log_sizes())

@@ -44,7 +44,9 @@ class Rollout:
 
 
 def without_floor(parts: Parts) -> Distribution:
-    return Distribution(parts.config.generation, Floor(parts.vocabulary, 0))
+    """And without top-k and top-p, under which a collapsed actor has no choice left and so shows no KL."""
+    settings = parts.config.generation.model_copy(update={"top_k": 0, "top_p": 1.0})
+    return Distribution(settings, Floor(parts.vocabulary, 0))
 
 
 def whole_batch(parts: Parts, answers: int) -> int:

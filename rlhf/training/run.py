@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from rlhf.training.assembly import assemble
 from rlhf.training.ending import finish, suspend
 from rlhf.training.observer import Observer
 from rlhf.training.result import Result
+
+_SECONDS_TO_INSIST = 3
 
 
 def train(config: Config, *, resume: bool = False) -> Result:
@@ -32,6 +35,8 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
     ranks = engine.ranks
     folder = ranks.on_main(lambda: choose_folder(config.output_dir, resume))
     config = anchored(config, [Path.cwd()]).model_copy(update={"output_dir": str(folder.absolute())})
+    if config.generation.top_k == 1:
+        observer.note("generation.top_k 1 leaves the actor no choice, so it cannot learn.")
     trainer = assemble(config, engine, observer, folder, resume)
     with closing(trainer.recorder), _catching_signals() as caught:
         observer.started(folder, trainer.progress.step, trainer.total_steps)
@@ -49,8 +54,17 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
 def _catching_signals() -> Iterator[list[int]]:
     """SIGINT and SIGTERM end the run after its current step. A launcher may send each more than once."""
     caught: list[int] = []
+    first_at = 0.0
+
+    def note(number: int, frame: object) -> None:
+        nonlocal first_at
+        first_at = first_at or time.monotonic()
+        if number == signal.SIGINT and time.monotonic() - first_at > _SECONDS_TO_INSIST:
+            raise KeyboardInterrupt  # the step may be hanging
+        caught.append(number)
+
     wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda received, _: caught.append(received)) for number in wanted}
+    before = {number: signal.signal(number, note) for number in wanted}
     try:
         yield caught
     finally:

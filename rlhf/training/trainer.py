@@ -32,10 +32,12 @@ from rlhf.training.update import Outcome, Pace, Updater
 
 @dataclass
 class Progress:
-    """Goes only forward: a rollback restores the models and carries on with new prompts."""
+    """The step and the prompts go only forward: a rollback restores the models and carries on."""
 
     step: int = 0
     applied_steps: int = 0
+    weights_step: int = 0
+    """The step that gave the models their present weights."""
     position: int = 0
     """In the stream of prompts."""
     healthy_steps: list[int] = field(default_factory=list)
@@ -52,6 +54,7 @@ class Trainer:
         probe: Probe,
         baseline: Baseline,
         recorder: Recorder,
+        checkpoints: Checkpoints,
         origin: dict[str, Any],
     ) -> None:
         config = self.config = parts.config
@@ -63,7 +66,7 @@ class Trainer:
             recorder,
         )
         self.learners = {"actor": updater.actor, "critic": updater.critic}
-        self.checkpoints = Checkpoints(recorder.path, parts.engine.ranks)
+        self.checkpoints = checkpoints
         self.monitor = Monitor(config, Health.of(baseline.answers), baseline.floor)
         self.evaluator = Evaluator(parts, config.eval.answers)
         self.kl = KLController(config.kl.coefficient, config.kl.target)
@@ -73,7 +76,7 @@ class Trainer:
         self._origin = origin
         self._verdict: Verdict | None = None
         self._evaluation: dict[str, Any] | None = None
-        self._saved_step: int | None = None
+        self.saved_step: int | None = None
 
     def run(self, interrupted: Callable[[], bool]) -> Event | None:
         """Train until done or interrupted. If a guard stops the run, returns its event."""
@@ -90,7 +93,7 @@ class Trainer:
             if events and events[-1].action == "stop":
                 return events[-1]
             if self._checkpoint_due:
-                self.save(verified=self._verdict is not None and self._verdict.verified)
+                self.save(verified=self._is_verified)
         return None
 
     @property
@@ -120,11 +123,11 @@ class Trainer:
         return Pace(step, self.kl.coefficient(policy.kl_scale), factor * policy.learning_rate_scale)
 
     def update(self, rollout: Rollout, signals: list[float], pace: Pace) -> Outcome:
-        penalty = self.monitor.policy.degenerate_penalty
-        signals = self.baseline.with_penalties(signals, rollout.stats, self.config, penalty)
+        signals = self.baseline.with_penalties(signals, rollout.stats, self.config, self.monitor.policy)
         outcome = self.updater.update(rollout, signals, pace)
         if outcome.updates:
             self.progress.applied_steps += 1
+            self.progress.weights_step = pace.step
             self.kl.observe(Health.of(rollout.stats).kl.mean)
         return outcome
 
@@ -134,13 +137,9 @@ class Trainer:
         """Carries out the guards' decisions, and adds what they measured to `row`."""
         step, healthy = self.progress.step, self.progress.healthy_steps
         finite = [signal for signal in signals if math.isfinite(signal)]
+        critic = row["critic_loss"], row["critic_grad_norm"]
         numbers = StepNumbers(
-            rollout.stats,
-            finite,
-            row["critic_loss"],
-            row["critic_grad_norm"],
-            outcome.fault,
-            outcome.overflow,
+            rollout.stats, finite, *critic, outcome.fault, outcome.overflow, row["kl_coefficient"]
         )
         due = self._checkpoint_due or step % self.config.guards.probe_every == 0
         events, verdict = self.monitor.review(
@@ -168,7 +167,8 @@ class Trainer:
         if self._evaluation is None and self.config.eval.answers:
             try:
                 self._evaluation = self.evaluator.evaluate()[0]
-            except RewardError:
+            except RewardError as error:
+                self.recorder.observer.note(f"Evaluation skipped. {error}")
                 return None
         return self._evaluation
 
@@ -185,6 +185,7 @@ class Trainer:
     def restore_models(self, step: int) -> None:
         self.checkpoints.load(step, self.learners)
         state = self.checkpoints.state(step)
+        self.progress.weights_step = state["progress"]["weights_step"]
         self.kl.factor = state["kl_factor"]
         self.updater.whitener = Whitener(**state["whitener"])
         self._verdict = self._evaluation = None
@@ -192,16 +193,15 @@ class Trainer:
     def resume(self, step: int, state: dict[str, Any]) -> None:
         self.restore_models(step)
         self.progress = Progress(**state["progress"])
+        self.total_steps = total_steps(self.parts, step, self.progress.position)
         self.monitor.load_state_dict(state["guards"])
         if self.parts.engine.loss_scale.enabled == state["loss_scale"]["enabled"]:
             self.parts.engine.loss_scale = LossScale(**state["loss_scale"])
-        self._saved_step = step
+        self.saved_step = step
 
     def save(self, verified: bool = False) -> None:
         progress = self.progress
-        if self._saved_step == progress.step or any(
-            model.broken_weight() for model in self.learners.values()
-        ):
+        if self.saved_step == progress.step or any(model.broken_weight() for model in self.learners.values()):
             return
         if verified:
             progress.healthy_steps = [*progress.healthy_steps[-self.config.checkpoint.keep :], progress.step]
@@ -216,9 +216,13 @@ class Trainer:
             "log_sizes": self.recorder.log_sizes(),
         }
         self.checkpoints.save(progress.step, self.learners, state)
-        self._saved_step = progress.step
+        self.saved_step = progress.step
         protected = [*progress.healthy_steps[-1:], progress.best_step]
         self.checkpoints.prune(progress.step, self.config.checkpoint.keep, protected)
+
+    @property
+    def _is_verified(self) -> bool:
+        return self._verdict is not None and self._verdict.verified and self.monitor.critic_is_sane
 
     @property
     def _evaluation_due(self) -> bool:
@@ -235,13 +239,12 @@ class Trainer:
             self.progress.best_step, self.progress.best_reward = self.progress.step, reward
 
 
-def total_steps(parts: Parts) -> int:
+def total_steps(parts: Parts, step: int = 0, position: int = 0) -> int:
+    """Passes over the data are counted in prompts, since a resumed run may have another batch size."""
     train = parts.config.train
-    return (
-        math.ceil(train.data_passes * len(parts.prompts.train) / train.batch_size)
-        if train.data_passes
-        else train.steps
-    )
+    if train.data_passes is None:
+        return train.steps
+    return step + math.ceil((train.data_passes * len(parts.prompts.train) - position) / train.batch_size)
 
 
 def seed_user_code(seed: int, step: int, rank: int) -> None:
