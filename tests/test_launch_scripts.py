@@ -28,13 +28,13 @@ import os, signal, time
 def save(*_):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(0.2)
-    print("checkpoint saved", flush=True)
+    os.write(1, b"checkpoint saved\\n")
     os._exit(0)
 if os.fork():
     os.wait()
 else:
     signal.signal(signal.SIGTERM, save)
-    print("training", flush=True)
+    os.write(1, b"training\\n")
     time.sleep(10)
 """
 

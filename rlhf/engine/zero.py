@@ -82,7 +82,7 @@ class ReplicatedLearner(PlainLearner):
         super().backward(loss * self.engine.ranks.size)
 
     def step(self, learning_rate: float) -> float:
-        self._deepspeed.allreduce_gradients()
+        self._deepspeed.buffered_allreduce_fallback(elements_per_buffer=_BUCKET_ELEMENTS)
         return super().step(learning_rate)
 
 

@@ -113,7 +113,9 @@ def scenarios(world, out):
         both = stages(actor, critic)
         yield (
             f"overflow{actor}",
-            lambda name, b=both: rlhf.train(config(name, *b, *raw, function("shifted"), "train.steps=10")),
+            lambda name, b=both: rlhf.train(
+                config(name, *b, *raw, function("shifted"), "reward.weight=20", "train.steps=10")
+            ),
         )
     yield (
         "lasting_overflow",
