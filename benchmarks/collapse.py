@@ -49,7 +49,7 @@ def _line(figures: dict[str, float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--world", type=Path, help="default: the demo's, built anew for each seed")
+    parser.add_argument("--world", type=Path, help="default: the demo's")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--guarded-only", action="store_true")
     parser.add_argument("--measure", type=Path, help="measure this finished run instead of training")
@@ -63,7 +63,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             world = arguments.world or Path(scratch, "world")
             if not arguments.world:
-                build_world(world, seed)
+                build_world(world)
             guarded = rlhf.train(
                 with_overrides(settings(world, Path(scratch, "on"), seed), arguments.overrides)
             )

@@ -25,10 +25,13 @@ UNGUARDED = (
 """DeepSpeed-Chat's conditions: greedy rollouts, raw scores clipped at ±5, and nothing watching."""
 
 
-def build_world(folder: Path, seed: int = 0) -> None:
-    """Writes `actor/`, `reward/` and `prompts.jsonl`."""
-    torch.manual_seed(seed)
-    chance = random.Random(seed)
+def build_world(folder: Path) -> None:
+    """Writes `actor/`, `reward/` and `prompts.jsonl`.
+
+    Always from the same seed: how far an unguarded run falls depends on the model it starts from.
+    """
+    torch.manual_seed(0)
+    chance = random.Random(0)
     corpus = [dialogues.dialogue(chance) for _ in range(4000)]
     texts = [item.prompt + item.answer for item in corpus]
     tokenizer = tiny.train_tokenizer(texts, 700)
