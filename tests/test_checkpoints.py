@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import rlhf
 from tests.helpers import (
@@ -188,3 +189,27 @@ def test_a_pass_over_the_data_survives_a_change_of_batch_size(world, tmp_path):
     resume(world, tmp_path / "run", *one_pass, "train.batch_size=4")
     prompts = [sample["prompt"] for sample in rows(tmp_path / "run", "samples")]
     assert len(prompts) == len(set(prompts)) == 12
+
+
+def test_format_version_one_keeps_its_layout(alone):
+    """If this has to change, raise FORMAT_VERSION and add a migration."""
+    folder = alone / "checkpoints" / "step-000006"
+    state = json.loads((folder / "manifest.json").read_text())["content"]["state"]
+    layout = {
+        "progress": "step applied_steps weights_step position healthy_steps best_step best_reward",
+        "baseline": "floor spelled_markers answers floor_free calibration",
+        "guards": "memory policy losses",
+        "whitener": "mean mean_square",
+        "loss_scale": "value enabled clean_updates",
+    }
+    assert set(state) == {*layout, "origin", "kl_factor", "log_sizes"}
+    assert {name: " ".join(state[name]) for name in layout} == layout
+    policy = "max_rollbacks tightness learning_rate_scale strikes rollbacks ever_tightened calm_since"
+    memory = "answers signals critic_losses faults unscored_steps next_probe false_alarms warned"
+    answer = (
+        "content finished distinct marker_tokens fingerprint tokens entropy kl early_end reference_early_end"
+    )
+    nested = state["guards"]["policy"], state["guards"]["memory"], state["baseline"]["answers"][0]
+    assert [" ".join(part) for part in nested] == [policy, memory, answer]
+    names = load_file(folder / "tensors-00000.safetensors")
+    assert {"critic/weight/head.bias", "actor/ema/transformer.model.decoder.layers.0.fc1.bias"} <= set(names)
