@@ -41,7 +41,7 @@ class DeepSpeedEngine(PlainEngine):
             "stage3_prefetch_bucket_size": bucket,
             "stage3_param_persistence_threshold": 10_000,
             "stage3_max_live_parameters": _BUCKET_ELEMENTS,
-            "memory_efficient_linear": False,
+            "memory_efficient_linear": True,  # else autograd holds every gathered weight until backward
         }
         if offload:
             zero[offload] = {"device": "cpu", "pin_memory": self.device.type != "cpu"}
