@@ -109,6 +109,11 @@ def test_a_reward_outage_ends_in_a_checkpoint(world, tmp_path):
     assert [row["step"] for row in rows(rlhf.train(config, resume=True).output_dir)] == [1, 2, 3, 4, 5]
 
 
+def test_weights_are_as_readable_as_the_logs(alone):
+    modes = {path.stat().st_mode for path in alone.rglob("*.safetensors")}
+    assert modes == {(alone / "metrics.jsonl").stat().st_mode}
+
+
 def test_old_checkpoints_are_pruned(alone):
     assert sorted(path.name for path in (alone / "checkpoints").iterdir()) == ["step-000004", "step-000006"]
 

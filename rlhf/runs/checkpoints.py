@@ -1,6 +1,7 @@
 """Checkpoints: whole fp32 tensors by name and a JSON manifest, the same for every engine and world size."""
 
 import json
+import os
 import shutil
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -132,9 +133,7 @@ class Checkpoints:
     def _is_whole(self, step: int) -> bool:
         try:
             shards = self._manifest(step)["shards"]
-            return all(
-                zlib.crc32((self._folder(step) / name).read_bytes()) == crc for name, crc in shards.items()
-            )
+            return all(_file_checksum(self._folder(step) / name) == crc for name, crc in shards.items())
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError):
@@ -164,10 +163,19 @@ def _reset_optimizer(model: Learner) -> None:
 
 
 def _write_shard(path: Path, tensors: dict[str, Tensor]) -> int:
-    content = safetensors.torch.save({key: tensor.cpu().contiguous() for key, tensor in tensors.items()})
     with writing(path):
-        write_synced(path, content)
-    return zlib.crc32(content)
+        safetensors.torch.save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, path)
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+        return _file_checksum(path)
+
+
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,10 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def publish(draft: Path, folder: Path) -> None:
+    # safetensors ignores the umask, so a colleague or a server could not read the weights.
+    for weights in draft.glob("*.safetensors"):
+        with suppress(OSError):  # not every file system has modes
+            weights.chmod(draft.stat().st_mode & 0o666)
     old = draft_of(draft)
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():
