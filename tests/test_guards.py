@@ -110,6 +110,17 @@ def test_an_inf_in_the_weights_is_undone_also_across_a_resume(world, tmp_path):
     assert weight_gap(tmp_path / "resumed" / "actor_ema", tmp_path / "straight" / "actor_ema") == 0
 
 
+def test_a_rollback_past_a_damaged_checkpoint_names_the_one_it_restored(world, tmp_path):
+    def ruin(trainer, step):
+        if step == 3:
+            (tmp_path / "checkpoints" / "step-000002" / "manifest.json").write_text("{")
+            ruin_a_weight(trainer.learners["actor"])
+
+    result = train_with(configure(world, tmp_path, "train.steps=6", "checkpoint.every=2"), ruin)
+    (rollback,) = (event for event in result.events if event.action == "rollback")
+    assert rollback.message.endswith("step 2. That checkpoint is damaged, so step 0 was restored instead.")
+
+
 def test_damage_in_the_last_step_is_caught_before_the_export(world, tmp_path):
     config = configure(world, tmp_path, "checkpoint.every=2")
     result = train_with(config, lambda trainer, step: step == 3 and ruin_a_weight(trainer.learners["critic"]))

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from rlhf.data.order import PromptOrder
 from rlhf.engine.optimizer import LossScale
 from rlhf.errors import RewardError
 from rlhf.guards.findings import Event
-from rlhf.guards.health import Health
+from rlhf.guards.health import Figure, Health
 from rlhf.guards.monitor import Monitor, StepNumbers
 from rlhf.guards.verdict import Verdict
 from rlhf.ppo.advantages import Whitener
@@ -128,7 +128,7 @@ class Trainer:
         if outcome.updates:
             self.progress.applied_steps += 1
             self.progress.weights_step = pace.step
-            self.kl.observe(Health.of(rollout.stats).kl.mean)
+            self.kl.observe(Figure.of([answer.kl for answer in rollout.stats]).mean)
         return outcome
 
     def guard(
@@ -150,8 +150,7 @@ class Trainer:
             row |= {f"probe/{name}": value for name, value in verdict.health.summary().items()}
             row["probe/healthy"] = not verdict.findings
         if events and events[-1].action == "rollback":
-            if self.roll_back() is None:
-                events.append(Event(step, events[-1].kind, "stop", "Every healthy checkpoint is damaged."))
+            events[-1:] = self._carry_out_rollback(events[-1])
         elif self._evaluation_due and verdict and (evaluation := self.evaluation()):
             row |= {"eval/reward": evaluation["actor"]["reward"]}
             row |= {f"eval/{name}": evaluation[name] for name in ("gain", "win_rate", "kl")}
@@ -219,6 +218,18 @@ class Trainer:
         self.saved_step = progress.step
         protected = [*progress.healthy_steps[-1:], progress.best_step]
         self.checkpoints.prune(progress.step, self.config.checkpoint.keep, protected)
+
+    def _carry_out_rollback(self, decision: Event) -> list[Event]:
+        named, restored = self.progress.healthy_steps[-1], self.roll_back()
+        if restored is None:
+            return [
+                decision,
+                replace(decision, action="stop", message="Every healthy checkpoint is damaged."),
+            ]
+        if restored != named:
+            instead = f"That checkpoint is damaged, so step {restored} was restored instead."
+            return [replace(decision, message=f"{decision.message} {instead}")]
+        return [decision]
 
     @property
     def _is_verified(self) -> bool:
