@@ -3,8 +3,10 @@ import os
 import pytest
 import torch
 from filelock import FileLock
+from transformers import AutoTokenizer
 
 from rlhf.demo.world import build_world
+from rlhf.rollout.content import Vocabulary
 
 torch.set_num_threads(1)
 
@@ -18,3 +20,9 @@ def world(tmp_path_factory):
         if not (folder / "prompts.jsonl").exists():
             build_world(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def vocabulary(world):
+    tokenizer = AutoTokenizer.from_pretrained(world / "actor")
+    return Vocabulary(tokenizer, len(tokenizer), {2}, [], torch.device("cpu"))

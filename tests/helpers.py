@@ -12,12 +12,19 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rlhf.config import dump_config, with_overrides
+from rlhf.config.schema import GenerationConfig, TrainConfig
+from rlhf.data.prompt import Prompt
 from rlhf.demo.world import settings
+from rlhf.engine.plain import PlainEngine
 from rlhf.engine.start import start_engine
+from rlhf.rollout.distribution import Distribution
+from rlhf.rollout.floor import Floor
+from rlhf.rollout.sampler import sample
 from rlhf.training.assembly import assemble
 from rlhf.training.ending import finish
 from rlhf.training.observer import Observer
 
+CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
 REWARDS = ROOT / "tests" / "reward_functions.py"
 SHORT = ("train.steps=3", "train.warmup_steps=0", "guards.probe_answers=16", "eval.answers=0")
@@ -51,6 +58,21 @@ def tiny_model(world, folder, family, auto_class=AutoModelForCausalLM, **changes
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model
+
+
+def placed(module, tokens=12):
+    return PlainEngine(TrainConfig(micro_batch_tokens=tokens), CPU, torch.float32).frozen(
+        module, shard=False, offload=False
+    )
+
+
+def answers_of(model, vocabulary, prompts, floor=0, first_seed=0, markers=(), **settings):
+    distribution = Distribution(
+        GenerationConfig(**{"max_answer_tokens": 20, **settings}), Floor(vocabulary, floor, markers)
+    )
+    seeds = [(first_seed + index,) for index in range(len(prompts))]
+    with model.inference():
+        return sample(model, [Prompt("", tokens) for tokens in prompts], seeds, distribution, vocabulary)
 
 
 def function(name):

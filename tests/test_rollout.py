@@ -1,54 +1,21 @@
-"""Sampling, the floor and the fast paths, against plain transformers."""
+"""Sampling, content counting and the floor."""
 
 from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
-from rlhf.data.prompt import Prompt
-from rlhf.engine.plain import PlainEngine
+from rlhf.config.schema import GenerationConfig
 from rlhf.guards.text import distinct_share, words
-from rlhf.models.actor import load_language_model, make_trainable
-from rlhf.models.batch import Span, group, read_spans
+from rlhf.models.actor import load_language_model
 from rlhf.models.loading import LoadOptions
-from rlhf.models.value import Head, ValueModel, output_width
 from rlhf.rollout.content import ContentCounter, Vocabulary
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor, default_floor
-from rlhf.rollout.sampler import sample
-from tests.helpers import FAMILIES, tiny_model
+from tests.helpers import CPU, answers_of, placed, tiny_model
 
 T = torch.tensor
-CPU = torch.device("cpu")
-CAUSAL = [family for family in FAMILIES if family != "bert"]
-SPANS = [
-    Span([2, 300, 301, 302, 303, 304, 305, 306, 307], 3),
-    Span([2, 310], 0),
-    Span([2, 1, 2, 320, 321], 4),
-]
-
-
-@pytest.fixture(scope="module")
-def vocabulary(world):
-    tokenizer = AutoTokenizer.from_pretrained(world / "actor")
-    return Vocabulary(tokenizer, len(tokenizer), {2}, [], CPU)
-
-
-def placed(module, tokens=12):
-    return PlainEngine(TrainConfig(micro_batch_tokens=tokens), CPU, torch.float32).frozen(
-        module, shard=False, offload=False
-    )
-
-
-def answers_of(model, vocabulary, prompts, floor=0, first_seed=0, markers=(), **settings):
-    distribution = Distribution(
-        GenerationConfig(**{"max_answer_tokens": 20, **settings}), Floor(vocabulary, floor, markers)
-    )
-    seeds = [(first_seed + index,) for index in range(len(prompts))]
-    with model.inference():
-        return sample(model, [Prompt("", tokens) for tokens in prompts], seeds, distribution, vocabulary)
 
 
 def biased(world, folder, vocabulary, bias):
@@ -184,66 +151,3 @@ def test_probability_moved_onto_a_blocked_token_earns_nothing(vocabulary):
     gamed = logits.index_add(1, T([2]), T([[20.0]]))
     honest, cheating = (distribution.logprobs(row, T([1]), None)[0, 3:] for row in (logits, gamed))
     assert torch.equal(honest, cheating)
-
-
-@pytest.mark.parametrize("fast_path", [True, False])
-@pytest.mark.parametrize("family", CAUSAL)
-def test_sampling_matches_a_plain_forward_pass_and_ignores_its_neighbours(
-    world, tmp_path, vocabulary, family, fast_path
-):
-    plain = tiny_model(world, tmp_path, family)
-    often_ends = Vocabulary(vocabulary.tokenizer, vocabulary.size, set(range(2, 50)), [], CPU)
-    model = placed(load_language_model(str(tmp_path), LoadOptions(fast_path=fast_path)))
-    prompts = [span.tokens for span in SPANS] * 3
-    answers = answers_of(model, often_ends, prompts)
-    assert min(len(a.tokens) for a in answers) <= 8 < max(len(a.tokens) for a in answers)
-    for seed, answer in enumerate(answers):
-        logprobs = plain(T([answer.span.tokens])).logits[0, answer.span.first :].log_softmax(-1)
-        assert torch.allclose(answer.logprobs, logprobs[range(len(answer.tokens)), answer.tokens], atol=1e-4)
-        assert answers_of(model, often_ends, [prompts[seed]], first_seed=seed)[0].tokens == answer.tokens
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("family", CAUSAL)
-def test_logits_values_and_gradients_match_the_plain_computation(world, tmp_path, family, recompute):
-    plain = tiny_model(world, tmp_path, family)
-    ours = load_language_model(str(tmp_path), LoadOptions())
-    assert ours.packed == (family not in ("sliding", "neox", "bloom"))
-    make_trainable(ours, LearnerConfig(gradient_checkpointing=recompute))
-    head = Head(torch.randn(1, output_width(plain.config)))
-    critic = ValueModel(ours.transformer.base_model, head)
-    logits, values = ours(ours.batch(SPANS)), critic(critic.batch(SPANS))
-    expected_logits = torch.cat([plain(T([span.tokens])).logits[0, span.first :] for span in SPANS])
-    hidden = torch.cat(
-        [plain.base_model(T([span.tokens])).last_hidden_state[0, span.first :] for span in SPANS]
-    )
-    assert torch.allclose(logits, expected_logits, atol=1e-4)
-    assert torch.allclose(values, hidden @ head.weight.T, atol=1e-4)
-    (logits.log_softmax(-1)[:, 7].mean() + values.mean()).backward()
-    (expected_logits.log_softmax(-1)[:, 7].mean() + head(hidden).mean()).backward()
-    for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
-        assert torch.allclose(weight.grad, twin.grad, atol=1e-4, rtol=1e-3), name
-
-
-def test_gradient_checkpointing_really_recomputes(world, tmp_path):
-    tiny_model(world, tmp_path, "opt")
-    model = load_language_model(str(tmp_path), LoadOptions())
-    make_trainable(model, LearnerConfig(gradient_checkpointing=True))
-    calls = []
-    model.transformer.model.decoder.layers[0].fc1.register_forward_hook(lambda *_: calls.append(1))
-    model(model.batch(SPANS)).sum().backward()
-    assert len(calls) == 2
-
-
-def test_the_decoding_product_equals_the_plain_one(world, tmp_path):
-    tiny_model(world, tmp_path, "opt", hidden_size=256, word_embed_proj_dim=256, ffn_dim=512, init_std=0.02)
-    plain = AutoModelForCausalLM.from_pretrained(tmp_path)
-    ours = placed(load_language_model(str(tmp_path), LoadOptions()))
-    assert type(ours.module.transformer.model.decoder.layers[0].fc1) is not torch.nn.Linear
-    for span, logits in zip(SPANS, read_spans(ours, SPANS), strict=True):
-        assert torch.allclose(logits, plain(T([span.tokens])).logits[0, span.first :], atol=1e-4)
-
-
-def test_micro_batches_keep_to_their_budget():
-    assert group([5, 5, 3, 20, 2], 10, packed=True) == [[0, 1], [2], [3], [4]]
-    assert group([5, 2, 3, 20, 2], 10, packed=False) == [[3], [0, 2], [1, 4]]

@@ -84,7 +84,7 @@ class TrainConfig(Section):
     batch_size: int = Field(default=8, ge=1)
     """Answers a step, over all ranks."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass; gradients accumulate over passes. Default: 768 on a CPU, 4096 on a GPU."""
+    """Tokens in one forward pass; gradients accumulate over passes. Default: 384 on a CPU, 4096 on a GPU."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The compute type. `auto` is fp32 on a CPU, and bf16 on a GPU that has it, else fp16."""
     schedule: Schedule = "constant_with_warmup"
@@ -96,7 +96,7 @@ class TrainConfig(Section):
     gather_for_rollout: bool | None = None
     """ZeRO-3: gather a model once a rollout, not once a token. Default: when it fits in free memory."""
     fast_path: bool = True
-    """Use packed attention for the models that support it."""
+    """Use [the fast paths](architecture.md#fast-and-general-paths) where the model and device allow."""
 
 
 class PPOConfig(Section):

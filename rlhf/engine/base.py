@@ -61,6 +61,10 @@ class Learner(Placed, Protocol):
         """Drop the gradients. Collective."""
         ...
 
+    def make_room(self) -> None:
+        """Between steps, free what is kept only to speed up the next one."""
+        ...
+
     def read(self, name: str, field: str) -> Tensor:
         """One whole fp32 tensor. Collective."""
         ...

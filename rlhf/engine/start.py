@@ -7,6 +7,7 @@ import torch
 
 from rlhf.config import Config
 from rlhf.engine.base import Engine
+from rlhf.engine.heap import keep_freed_memory
 from rlhf.engine.plain import PlainEngine
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import InputError
@@ -28,6 +29,8 @@ def start_engine(config: Config) -> tuple[Engine, list[str]]:
 def plain_engine(config: Config) -> tuple[Engine, list[str]]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype, notes = choose_dtype(config.train.dtype, describe_device(device), device.type != "cpu")
+    if device.type == "cpu" and config.train.fast_path:
+        keep_freed_memory()
     return PlainEngine(config.train, device, DTYPES[dtype]), notes
 
 

@@ -178,6 +178,9 @@ class ZeroLearner(ZeroModel):
     def discard(self) -> None:
         self._step(None)
 
+    def make_room(self) -> None:
+        """DeepSpeed's buffers are its own."""
+
     def read(self, name: str, field: str) -> Tensor:
         if field == WEIGHT:
             return fragments.safe_get_full_fp32_param(self._weights[name])

@@ -32,20 +32,19 @@ def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")
 
 
-class _DecodingLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.numel() // self.in_features
-        if input.device.type != "cpu" or not 1 < rows <= _FEW_ROWS or torch.is_grad_enabled():
-            return super().forward(input)
-        columns = input.reshape(rows, -1).T
-        output = (
-            self.weight @ columns if self.bias is None else self.bias[:, None].addmm(self.weight, columns)
-        )
-        return output.T.contiguous().view(*input.shape[:-1], -1)
-
-
 def speed_up_decoding(model: Any) -> None:
-    """For a few rows, a CPU's BLAS computes W·xᵀ much faster than x·Wᵀ."""
+    """For a few rows on an x86 CPU, oneDNN's fp32 product is faster than the BLAS one that torch picks."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not is_x86 or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
-            layer.__class__ = _DecodingLinear
+            layer.forward = partial(_decoding_linear, layer)  # type: ignore[method-assign]
+
+
+def _decoding_linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    is_decoding = 0 < input.numel() // layer.in_features <= _FEW_ROWS and not torch.is_grad_enabled()
+    in_fp32 = input.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_decoding and in_fp32 and input.is_cpu:
+        return torch.ops.mkldnn._linear_pointwise(input, layer.weight, layer.bias, "none", [], "")
+    return nn.functional.linear(input, layer.weight, layer.bias)

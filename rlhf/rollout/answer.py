@@ -1,10 +1,13 @@
 """One sampled answer, with what is needed to recompute the distribution it came from."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from rlhf.data.prompt import Prompt
 from rlhf.guards.health import AnswerStats
@@ -53,18 +56,28 @@ def replay(
         floored += [len(tokens) + position for position in answer.floored]
         tokens += answer.tokens
     levels = torch.cat([answer.levels for answer in answers])
-    chosen = levels.new_tensor(tokens)[:, None]
+    chosen, floored_rows = levels.new_tensor(tokens)[:, None], levels.new_tensor(floored)
     bits = [answer.kept for answer in answers if answer.kept is not None]
     kept = torch.cat(bits) if bits else None
     size = max(1, _CHUNK_ELEMENTS[logits.is_cpu] // logits.shape[1])
-    logprobs, entropy = [], []
-    for first, chunk in zip(range(0, len(logits), size), logits.split(size), strict=True):
+
+    def read(chunk: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
         rows = slice(first, first + size)
         every = distribution.logprobs(chunk, levels[rows], None if kept is None else kept[rows])
-        logprobs.append(every.gather(1, chosen[rows])[:, 0])
-        if with_entropy:
-            entropy.append(-(every.exp() * every).sum(-1))
-    end_logits = logits.new_zeros(0, dtype=torch.float32)
-    if floored:
-        end_logits = distribution.end_logits(logits.index_select(0, levels.new_tensor(floored)))
-    return Replay(torch.cat(logprobs), end_logits, torch.cat(entropy) if with_entropy else None)
+        under_floor = floored_rows[bisect_left(floored, rows.start) : bisect_left(floored, rows.stop)] - first
+        nothing = every.new_zeros(0)
+        return (
+            every.gather(1, chosen[rows])[:, 0],
+            distribution.end_logits(chunk.index_select(0, under_floor)) if len(under_floor) else nothing,
+            -(every.exp() * every).sum(-1) if with_entropy else nothing,
+        )
+
+    # Autograd would keep every chunk's log-softmax, so the backward pass computes each again.
+    run = (
+        partial(checkpoint, read, use_reentrant=False)
+        if logits.requires_grad and len(logits) > size
+        else read
+    )
+    chunks = map(run, logits.split(size), range(0, len(logits), size))
+    logprobs, end_logits, entropy = map(torch.cat, zip(*chunks, strict=True))
+    return Replay(logprobs, end_logits, entropy if with_entropy else None)

@@ -33,6 +33,8 @@ class Probe:
         return self._reference[round_]
 
     def verdict(self, step: int, learners: dict[str, Learner]) -> Verdict:
+        for learner in learners.values():
+            learner.make_room()
         faults = [
             f"weights in the {owner}'s {name}"
             for owner, learner in learners.items()

@@ -1,0 +1,216 @@
+"""Each fast path, against the plain computation."""
+
+import platform
+import sys
+from contextlib import closing
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.profiler import profile
+
+from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
+from rlhf.engine.plain import PlainEngine
+from rlhf.models.actor import load_language_model, make_trainable
+from rlhf.models.attention import KVCache
+from rlhf.models.batch import Span, group, micro_batches, read_spans
+from rlhf.models.loading import LoadOptions
+from rlhf.models.lora import add_adapters
+from rlhf.models.value import Head, ValueModel, output_width
+from rlhf.rollout.answer import _CHUNK_ELEMENTS, replay
+from rlhf.rollout.content import Vocabulary
+from rlhf.rollout.distribution import Distribution
+from rlhf.rollout.floor import Floor
+from tests.helpers import (
+    CPU,
+    FAMILIES,
+    ROOT,
+    answers_of,
+    configure,
+    function,
+    placed,
+    rows,
+    run,
+    tiny_model,
+    trainer_for,
+)
+
+T = torch.tensor
+CAUSAL = [family for family in FAMILIES if family != "bert"]
+SPANS = [
+    Span([2, 300, 301, 302, 303, 304, 305, 306, 307], 3),
+    Span([2, 310], 0),
+    Span([2, 1, 2, 320, 321], 4),
+]
+# The CPU's own products and gradients start at a size that the tiny models do not reach.
+WIDE = {
+    "gpt2": {"n_embd": 384, "n_inner": 384, "initializer_range": 0.05},
+    "opt": {"hidden_size": 384, "word_embed_proj_dim": 384, "ffn_dim": 384, "init_std": 0.05},
+    "llama": {"hidden_size": 384, "intermediate_size": 384, "initializer_range": 0.05},
+}
+
+
+def wide_model(world, folder, family):
+    model = tiny_model(world, folder, family, **WIDE[family])
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):  # they start at zero, where a dropped one would not show
+            torch.nn.init.normal_(weight, std=0.1)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("family", CAUSAL)
+def test_sampling_matches_a_plain_forward_pass_and_ignores_its_neighbours(
+    world, tmp_path, vocabulary, family, fast_path
+):
+    plain = tiny_model(world, tmp_path, family)
+    often_ends = Vocabulary(vocabulary.tokenizer, vocabulary.size, set(range(2, 50)), [], CPU)
+    model = placed(load_language_model(str(tmp_path), LoadOptions(fast_path=fast_path)))
+    prompts = [span.tokens for span in SPANS] * 3
+    answers = answers_of(model, often_ends, prompts)
+    assert min(len(a.tokens) for a in answers) <= 8 < max(len(a.tokens) for a in answers)
+    for seed, answer in enumerate(answers):
+        logprobs = plain(T([answer.span.tokens])).logits[0, answer.span.first :].log_softmax(-1)
+        assert torch.allclose(answer.logprobs, logprobs[range(len(answer.tokens)), answer.tokens], atol=1e-4)
+        assert answers_of(model, often_ends, [prompts[seed]], first_seed=seed)[0].tokens == answer.tokens
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("family", CAUSAL)
+def test_logits_values_and_gradients_match_the_plain_computation(world, tmp_path, family, recompute):
+    plain = tiny_model(world, tmp_path, family)
+    ours = load_language_model(str(tmp_path), LoadOptions())
+    assert ours.packed == (family not in ("sliding", "neox", "bloom"))
+    make_trainable(ours, LearnerConfig(gradient_checkpointing=recompute))
+    head = Head(torch.randn(1, output_width(plain.config)))
+    critic = ValueModel(ours.transformer.base_model, head)
+    logits, values = ours(ours.batch(SPANS)), critic(critic.batch(SPANS))
+    expected_logits = torch.cat([plain(T([span.tokens])).logits[0, span.first :] for span in SPANS])
+    hidden = torch.cat(
+        [plain.base_model(T([span.tokens])).last_hidden_state[0, span.first :] for span in SPANS]
+    )
+    assert torch.allclose(logits, expected_logits, atol=1e-4)
+    assert torch.allclose(values, hidden @ head.weight.T, atol=1e-4)
+    (logits.log_softmax(-1)[:, 7].mean() + values.mean()).backward()
+    (expected_logits.log_softmax(-1)[:, 7].mean() + head(hidden).mean()).backward()
+    for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
+        assert torch.allclose(weight.grad, twin.grad, atol=1e-4, rtol=1e-3), name
+
+
+def test_gradient_checkpointing_really_recomputes(world, tmp_path):
+    tiny_model(world, tmp_path, "opt")
+    model = load_language_model(str(tmp_path), LoadOptions())
+    make_trainable(model, LearnerConfig(gradient_checkpointing=True))
+    calls = []
+    model.transformer.model.decoder.layers[0].fc1.register_forward_hook(lambda *_: calls.append(1))
+    model(model.batch(SPANS)).sum().backward()
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 70])
+@pytest.mark.parametrize("family", WIDE)
+def test_the_decoding_product_equals_the_plain_one(world, tmp_path, family, count):
+    plain = wide_model(world, tmp_path, family)
+    ours = placed(load_language_model(str(tmp_path), LoadOptions()), 128)
+    tokens = torch.randint(3, 300, (count,)).tolist()
+    with profile() as profiled:
+        (logits,) = read_spans(ours, [Span(tokens, 0)])
+    assert torch.allclose(logits, plain(T([tokens])).logits[0], atol=1e-4)
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert any(event.key.startswith("mkldnn::") for event in profiled.key_averages()) == (count <= 64)
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"lora_rank": 4}])
+@pytest.mark.parametrize("family", WIDE)
+def test_gradients_summed_in_place_equal_autograds(world, tmp_path, family, options):
+    plain = wide_model(world, tmp_path, family)
+    ours, settings = load_language_model(str(tmp_path), LoadOptions()), LearnerConfig(**options)
+    make_trainable(ours, settings)
+    if settings.lora_rank:
+        add_adapters(plain, settings)
+        plain.load_state_dict(ours.transformer.state_dict())
+    learner = PlainEngine(TrainConfig(micro_batch_tokens=8), CPU, torch.float32).learner(ours, settings)
+    assert ours.transformer.get_input_embeddings().sparse == (not settings.lora_rank)
+    for span in SPANS:
+        plain(T([span.tokens])).logits[0, span.first :].log_softmax(-1)[:, 7].sum().backward()
+    for clear in (learner.discard, learner.make_room, lambda: learner.step(0.0), lambda: None):
+        for _, batch in micro_batches(learner, SPANS):
+            learner.backward(learner(batch).log_softmax(-1)[:, 7].sum())
+        for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
+            if twin.requires_grad:
+                assert torch.allclose(weight.grad, twin.grad, atol=1e-4, rtol=1e-3), name
+        clear()
+
+
+@pytest.mark.parametrize("family", WIDE)
+def test_training_on_the_fast_paths_equals_training_without(world, tmp_path, family):
+    wide_model(world, tmp_path / "actor", family)
+    shared = [f"actor.model={tmp_path / 'actor'}", "reward.model=null", function("kind_words")]
+    shared += ["generation.max_answer_tokens=10", "train.micro_batch_tokens=64", "guards.probe_answers=8"]
+    for fast in (True, False):
+        trainer = trainer_for(configure(world, tmp_path / str(fast), *shared, f"train.fast_path={fast}"))
+        with closing(trainer.recorder):
+            trainer.run(interrupted=lambda: False)
+    for fast, plain in zip(rows(tmp_path / "True"), rows(tmp_path / "False"), strict=True):
+        assert fast["logprob_mismatch"] < 1e-3
+        for name in ("reward", "kl", "actor_loss", "critic_loss", "actor_grad_norm", "critic_grad_norm"):
+            assert fast[name] == pytest.approx(plain[name], rel=1e-2, abs=1e-3), name
+
+
+@pytest.mark.parametrize("top_k", [0, 50])
+def test_a_log_softmax_in_chunks_equals_the_whole_one_and_is_not_kept(world, tmp_path, vocabulary, top_k):
+    tiny_model(world, tmp_path, "llama")
+    model = placed(load_language_model(str(tmp_path), LoadOptions()))
+    settings = {"max_answer_tokens": 100, "temperature": 0.8, "top_k": top_k}
+    answers = answers_of(model, vocabulary, [[2]] * 8, floor=40, **settings)
+    answers *= 1 + 2 * _CHUNK_ELEMENTS[True] // (vocabulary.size * sum(len(a.tokens) for a in answers))
+    distribution = Distribution(GenerationConfig(**settings), Floor(vocabulary, 40))
+    tokens, levels = T([t for a in answers for t in a.tokens]), torch.cat([a.levels for a in answers])
+    logits = torch.randn(len(tokens), vocabulary.size, requires_grad=True)
+    kept_for_backward = []
+    with saved_tensors_hooks(lambda tensor: kept_for_backward.append(tensor) or tensor, lambda same: same):
+        chunked = replay(logits, answers, distribution, with_entropy=True)
+    assert all(t.untyped_storage() is logits.untyped_storage() or not t.numel() for t in kept_for_backward)
+    every = distribution.logprobs(logits, levels, torch.cat([a.kept for a in answers]) if top_k else None)
+    for ours, whole in (
+        (chunked.logprobs, every[range(len(tokens)), tokens]),
+        (chunked.entropy, -(every.exp() * every).sum(-1)),
+        (chunked.end_logits, distribution.end_logits(logits[levels > 0])),
+    ):
+        assert torch.allclose(ours, whole, atol=1e-5)
+        weights = torch.randn_like(whole)
+        gradients = (torch.autograd.grad(x, logits, weights, retain_graph=True)[0] for x in (ours, whole))
+        assert torch.allclose(*gradients, atol=1e-5)
+
+
+def test_a_fault_in_the_kv_cache_shows_in_logprob_mismatch(world, tmp_path, monkeypatch):
+    def mismatch(name):
+        trainer = trainer_for(configure(world, tmp_path / name, "train.steps=1"))
+        with closing(trainer.recorder):
+            trainer.run(interrupted=lambda: False)
+        return rows(tmp_path / name)[0]["logprob_mismatch"]
+
+    assert mismatch("sound") < 1e-3
+    attend = KVCache.attend
+    monkeypatch.setattr(KVCache, "attend", lambda *arguments: 0.8 * attend(*arguments))
+    assert mismatch("faulty") > 0.05
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+@pytest.mark.parametrize(("users", "reused"), [({}, True), ({"MALLOC_TRIM_THRESHOLD_": "0"}, False)])
+def test_freed_memory_is_reused_unless_the_user_has_tuned_malloc(users, reused):
+    program = """
+import psutil, runpy
+runpy.run_path("rlhf/engine/heap.py")["keep_freed_memory"]()
+before = psutil.Process().memory_info().rss
+block = b"x" * 20_000_000
+del block
+print(psutil.Process().memory_info().rss - before)
+"""
+    assert (int(run(sys.executable, "-c", program, cwd=ROOT, **users).stdout) > 10_000_000) == reused
+
+
+def test_micro_batches_keep_to_their_budget():
+    assert group([5, 5, 3, 20, 2], 10, packed=True) == [[0, 1], [2], [3], [4]]
+    assert group([5, 2, 3, 20, 2], 10, packed=False) == [[3], [0, 2], [1, 4]]
