@@ -5,40 +5,65 @@ python -m benchmarks.scaling
 
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
+from typing import NamedTuple
 
 from benchmarks import shapes
+from benchmarks.measuring import quieten
 from benchmarks.timing import Timings, in_fresh_process, time_our_steps
 from rlhf.demo.dialogues import prompts
 
 
-def measure(folder: Path, name: str, batch: int, turns: int, answer_tokens: int, steps: int) -> Timings:
-    shapes.write_prompts([prompt * turns for prompt in prompts()], folder / "prompts.jsonl")
-    settings = {
-        "output_dir": str(folder / name),
-        "actor": {"model": str(folder / "actor")},
-        "reward": {"model": str(folder / "reward")},
-        "data": {"path": str(folder / "prompts.jsonl")},
-        "generation": {"max_answer_tokens": answer_tokens},
-        "train": {"steps": steps, "batch_size": batch},
-        "guards": {"probe_answers": 8},
-        "eval": {"answers": 8},
-    }
-    return in_fresh_process(time_our_steps, settings, [], False)
+class Size(NamedTuple):
+    batch: int
+    turns: int
+    """Of about 16 tokens each."""
+    answer_tokens: int
+
+
+SIZES = {
+    "one token": Size(1, 1, 1),  # what the models and optimizers take before there is any work
+    "base": Size(8, 2, 32),
+    "10× batch": Size(80, 2, 32),
+    "4× length": Size(8, 8, 128),
+}
+
+
+def write_models(shape: str, folder: Path) -> None:
+    quieten()
+    shapes.write_actor(shape, folder / "actor")
+    shapes.write_classifier(shape, folder / "reward")
+
+
+def measure(models: Path, size: Size, steps: int) -> Timings:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        shapes.write_prompts([prompt * size.turns for prompt in prompts()], folder / "prompts.jsonl")
+        settings = {
+            "output_dir": str(folder / "run"),
+            "actor": {"model": str(models / "actor")},
+            "reward": {"model": str(models / "reward")},
+            "data": {"path": str(folder / "prompts.jsonl")},
+            "generation": {"max_answer_tokens": size.answer_tokens},
+            "train": {"steps": steps, "batch_size": size.batch},
+            "guards": {"probe_answers": 8},
+            "eval": {"answers": 8},
+        }
+        return in_fresh_process(time_our_steps, settings, [], False)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        shapes.write_actor("tiny", folder / "actor")
-        shapes.write_classifier("tiny", folder / "reward")
-        for name, sizes in {"base": (8, 2, 32), "10× batch": (80, 2, 32), "4× length": (8, 8, 128)}.items():
-            timings = measure(folder, name, *sizes, steps=4)
-            seconds = median(step["step"] for step in timings.steps[1:])
-            print(f"{name}: {seconds:.2f} s a step, peak {timings.peak_gb:.2f} GB", flush=True)
-        resident = measure(folder, "long", 1, 1, 4, steps=1000).resident_gb
-        by_hundred = (median(resident[start : start + 100]) for start in range(0, 1000, 100))
-        print("Resident GB, by hundreds of steps:", *(f"{size:.2f}" for size in by_hundred))
+        models = Path(scratch)
+        in_fresh_process(write_models, "125m", models)
+        for name, size in SIZES.items():
+            timings = measure(models, size, steps=3)
+            seconds = fmean(step["step"] for step in timings.steps[1:])
+            print(f"{name}: {seconds:.1f} s a step, peak {timings.peak_gb:.2f} GB", flush=True)
+        in_fresh_process(write_models, "tiny", models)
+        resident = measure(models, Size(4, 2, 8), steps=1000).resident_gb[1:]
+        by_hundred = (median(resident[start : start + 100]) for start in range(0, len(resident), 100))
+        print(f"Resident GB over {len(resident)} steps, by hundreds:", *(f"{gb:.3f}" for gb in by_hundred))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times TRL's PPO trainer, for speed.py. Needs the `benchmark` extra."""
 
-from pathlib import Path
+import warnings
 from typing import Any
 
 import torch
@@ -16,20 +16,15 @@ from transformers import (
 
 from benchmarks.measuring import quieten
 from benchmarks.timing import Timings, peak_gigabytes
+from benchmarks.workloads import Job
 
 
-def time_trl_steps(
-    actor: str,
-    reward: str,
-    prompts: list[list[int]],
-    answer_tokens: int,
-    lora_rank: int,
-    steps: int,
-    folder: Path,
-) -> Timings:
+def time_trl_steps(job: Job, steps: int) -> Timings:
+    warnings.simplefilter("ignore")  # TRL calls its PPO trainer experimental
     from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
     quieten()
+    actor, prompts, lora_rank = job.actor, job.prompts, job.workload.lora_rank
     timings = Timings()
 
     class Laps(TrainerCallback):
@@ -42,16 +37,16 @@ def time_trl_steps(
         return AutoModelForCausalLM.from_pretrained(actor, dtype=torch.float32)
 
     def scorer() -> Any:
-        return AutoModelForSequenceClassification.from_pretrained(reward, dtype=torch.float32)
+        return AutoModelForSequenceClassification.from_pretrained(job.reward, dtype=torch.float32)
 
     tokenizer = AutoTokenizer.from_pretrained(actor, padding_side="left")
     if tokenizer.pad_token == tokenizer.eos_token:  # TRL masks by token id, so it needs a pad of its own
         tokenizer.pad_token = tokenizer.unk_token
     settings = PPOConfig(
-        output_dir=str(folder),
+        output_dir=str(job.folder / "trl"),
         per_device_train_batch_size=len(prompts),
         total_episodes=steps * len(prompts),
-        response_length=answer_tokens,
+        response_length=job.workload.answer_tokens,
         num_ppo_epochs=1,
         num_mini_batches=1,
         temperature=1.0,
