@@ -1,14 +1,17 @@
 """Each fast path, against the plain computation."""
 
+import gc
 import platform
 import sys
+import weakref
 from contextlib import closing
 
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
-from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import rlhf
 from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
@@ -48,6 +51,16 @@ WIDE = {
     "opt": {"hidden_size": 384, "word_embed_proj_dim": 384, "ffn_dim": 384, "init_std": 0.05},
     "llama": {"hidden_size": 384, "intermediate_size": 384, "initializer_range": 0.05},
 }
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func)
+        return func(*args, **(kwargs or {}))
 
 
 def wide_model(world, folder, family):
@@ -114,33 +127,75 @@ def test_the_decoding_product_equals_the_plain_one(world, tmp_path, family, coun
     plain = wide_model(world, tmp_path, family)
     ours = placed(load_language_model(str(tmp_path), LoadOptions()), 128)
     tokens = torch.randint(3, 300, (count,)).tolist()
-    with profile() as profiled:
+    with Operators() as called:
         (logits,) = read_spans(ours, [Span(tokens, 0)])
     assert torch.allclose(logits, plain(T([tokens])).logits[0], atol=1e-4)
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        assert any(event.key.startswith("mkldnn::") for event in profiled.key_averages()) == (count <= 64)
+        assert (torch.ops.mkldnn._linear_pointwise.default in called.seen) == (count <= 64)
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"lora_rank": 4}])
-@pytest.mark.parametrize("family", WIDE)
-def test_gradients_summed_in_place_equal_autograds(world, tmp_path, family, options):
-    plain = wide_model(world, tmp_path, family)
-    ours, settings = load_language_model(str(tmp_path), LoadOptions()), LearnerConfig(**options)
+@pytest.mark.parametrize("role", ["actor", "critic"])
+@pytest.mark.parametrize("family", CAUSAL)
+def test_gradients_summed_in_place_equal_autograds(world, tmp_path, monkeypatch, family, role, options):
+    monkeypatch.setattr("rlhf.engine.gradients._WORTH_A_PYTHON_BACKWARD", 0)
+    plain, settings = tiny_model(world, tmp_path, family), LearnerConfig(**options)
+    ours = load_language_model(str(tmp_path), LoadOptions())
+    if role == "critic":
+        plain, head = plain.base_model, torch.randn(1, output_width(plain.config))
+        ours = ValueModel(ours.transformer.base_model, Head(head))
     make_trainable(ours, settings)
     if settings.lora_rank:
         add_adapters(plain, settings)
-        plain.load_state_dict(ours.transformer.state_dict())
+        for weight in (w for name, w in plain.named_parameters() if "lora_B" in name):
+            torch.nn.init.normal_(weight, std=0.1)
+        ours.transformer.load_state_dict(plain.state_dict())
     learner = PlainEngine(TrainConfig(micro_batch_tokens=8), CPU, torch.float32).learner(ours, settings)
-    assert ours.transformer.get_input_embeddings().sparse == (not settings.lora_rank)
+
+    def loss(output):
+        return output.sum() if role == "critic" else output.log_softmax(-1)[:, 7].sum()
+
     for span in SPANS:
-        plain(T([span.tokens])).logits[0, span.first :].log_softmax(-1)[:, 7].sum().backward()
-    for clear in (learner.discard, learner.make_room, lambda: learner.step(0.0), lambda: None):
-        for _, batch in micro_batches(learner, SPANS):
-            learner.backward(learner(batch).log_softmax(-1)[:, 7].sum())
+        output = plain(T([span.tokens]))[0][0, span.first :]
+        loss(output @ head.T if role == "critic" else output).backward()
+    for freed in (False, True, False):
+        with Operators() as called:
+            for _, batch in micro_batches(learner, SPANS):
+                learner.backward(loss(learner(batch)))
+        only_conv1d = (family, role, settings.lora_rank) == ("gpt2", "critic", 0)
+        assert (torch.ops.aten.addmm_.default in called.seen) != only_conv1d
         for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
             if twin.requires_grad:
-                assert torch.allclose(weight.grad, twin.grad, atol=1e-4, rtol=1e-3), name
-        clear()
+                assert torch.allclose(weight.grad, twin.grad, atol=1e-4 * max(1, twin.grad.abs().max())), name
+        block = weakref.ref(next(w for w in ours.parameters() if w.requires_grad).grad.untyped_storage())
+        learner.step(0.0)
+        if freed:
+            learner.make_room()
+        assert (block() is None) == freed
+
+
+def test_a_weight_that_is_never_used_does_not_decay(world):
+    actor = load_language_model(str(world / "actor"), LoadOptions())
+    actor.unused = torch.nn.Linear(400, 400)
+    before = actor.unused.weight.clone()
+    learner = PlainEngine(TrainConfig(), CPU, torch.float32).learner(actor, LearnerConfig(weight_decay=0.1))
+    learner.backward(learner(actor.batch(SPANS)).sum())
+    learner.step(1.0)
+    assert torch.equal(actor.unused.weight, before)
+
+
+def test_a_finished_run_leaves_no_model_in_memory(world, tmp_path):
+    def weights():
+        return sum(type(thing) is torch.nn.Parameter for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = weights()
+        rlhf.train(configure(world, tmp_path, "train.steps=1", "actor.gradient_checkpointing=true"))
+        assert weights() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("family", WIDE)

@@ -4,54 +4,69 @@ Autograd makes a new tensor for each weight in each micro-batch, and then adds i
 that cheap. On a CPU every new page is a fault, and the pieces scatter the heap so that it never shrinks.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_LARGE_WEIGHT = 2**17
-"""Below this, a backward pass written in Python costs more than it saves."""
+_WORTH_A_PYTHON_BACKWARD = 2**17
+"""Elements in a weight."""
 
 
-def zeros_like_each(weights: Collection[Tensor]) -> list[Tensor]:
-    """Views of one fp32 block, which stays out of the heap and so goes back to the system when dropped."""
-    sizes = [weight.numel() for weight in weights]
-    block = torch.zeros(sum(sizes), dtype=torch.float32)
-    return [part.view_as(weight) for part, weight in zip(block.split(sizes), weights, strict=True)]
+class GradientBlock:
+    """One fp32 allocation for all of a module's gradients, which lasts from step to step."""
 
+    def __init__(self, module: nn.Module) -> None:
+        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self._places: dict[Tensor, Tensor] = {}
+        for weight in self._weights:
+            weight.register_hook(partial(self._before_autograd_adds, weight))
+        for layer in module.modules():
+            if not isinstance(layer, nn.Linear | nn.Embedding):
+                continue
+            if not layer.weight.requires_grad or layer.weight.numel() < _WORTH_A_PYTHON_BACKWARD:
+                continue
+            if isinstance(layer, nn.Embedding):
+                layer.sparse = not layer.scale_grad_by_freq
+            elif type(layer) is nn.Linear:  # a subclass may compute something else
+                layer.forward = partial(self._linear, layer, layer.forward)  # type: ignore[method-assign]
 
-def accumulate_in_place(module: nn.Module) -> None:
-    """From now on, each trainable weight needs a `.grad` before a backward pass."""
-    for layer in module.modules():
-        if not isinstance(layer, nn.Linear | nn.Embedding):
-            continue
-        if not layer.weight.requires_grad or layer.weight.numel() < _LARGE_WEIGHT:
-            continue
-        if isinstance(layer, nn.Embedding):
-            layer.sparse = not layer.scale_grad_by_freq
-        elif type(layer) is nn.Linear:  # a subclass may compute something else
-            layer.forward = partial(_linear, layer, layer.forward)  # type: ignore[method-assign]
+    def gradient_of(self, weight: Tensor) -> Tensor:
+        """Set on first use, so that the optimizer leaves an unused weight alone."""
+        if weight.grad is None:
+            if not self._places:
+                sizes = [each.numel() for each in self._weights]
+                parts = torch.empty(sum(sizes), dtype=torch.float32).split(sizes)
+                self._places = dict(zip(self._weights, parts, strict=True))
+            weight.grad = self._places[weight].view_as(weight).zero_()
+        return weight.grad
 
+    def free(self) -> None:
+        self._places = {}
 
-def _linear(layer: nn.Linear, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return forward(input)
-    output = _AccumulatingLinear.apply(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias)
-    return output.view(*input.shape[:-1], layer.out_features)
+    def _before_autograd_adds(self, weight: Tensor, gradient: Tensor) -> None:
+        self.gradient_of(weight)
+
+    def _linear(self, layer: nn.Linear, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return forward(input)
+        output = _AccumulatingLinear.apply(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias, self)
+        return output.view(*input.shape[:-1], layer.out_features)
 
 
 class _AccumulatingLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, block: GradientBlock) -> Tensor:
         ctx.save_for_backward(input)
-        ctx.weight = weight  # under gradient checkpointing a saved tensor comes back without its `.grad`
+        # Under gradient checkpointing a saved weight would come back as another tensor.
+        ctx.weight, ctx.block = weight, block
         return nn.functional.linear(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,), (input,) = gradients, ctx.saved_tensors
-        ctx.weight.grad.addmm_(gradient.T, input)
-        for_input, _, for_bias = ctx.needs_input_grad
-        return gradient @ ctx.weight if for_input else None, None, gradient.sum(0) if for_bias else None
+        ctx.block.gradient_of(ctx.weight).addmm_(gradient.T, input)
+        for_input, _, for_bias, _ = ctx.needs_input_grad
+        return gradient @ ctx.weight if for_input else None, None, gradient.sum(0) if for_bias else None, None

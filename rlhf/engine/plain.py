@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig, TrainConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
-from rlhf.engine.gradients import accumulate_in_place, zeros_like_each
+from rlhf.engine.gradients import GradientBlock
 from rlhf.engine.optimizer import AdamW, LossScale, Update
 from rlhf.engine.ranks import Ranks
 
@@ -95,17 +95,10 @@ class PlainLearner(PlainModel):
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self.fields = (WEIGHT, *self._optimizer.fields)
         self.updates = 0
-        self._in_place = (
-            engine.settings.fast_path and self.device.type == "cpu" and engine.dtype == torch.float32
-        )
-        if self._in_place:
-            accumulate_in_place(module)
+        in_place = engine.settings.fast_path and self.device.type == "cpu" and engine.dtype == torch.float32
+        self._gradients = GradientBlock(module) if in_place else None
 
     def backward(self, loss: Tensor) -> None:
-        weights = self._weights.values()
-        if self._in_place and any(weight.grad is None for weight in weights):
-            for weight, zeros in zip(weights, zeros_like_each(weights), strict=True):
-                weight.grad = zeros
         (loss * self.engine.loss_scale.value).backward()
 
     def broken_gradient(self) -> str | None:
@@ -126,10 +119,11 @@ class PlainLearner(PlainModel):
         return float(norm)
 
     def discard(self) -> None:
-        self.module.zero_grad(set_to_none=not self._in_place)
+        self.module.zero_grad()
 
     def make_room(self) -> None:
-        self.module.zero_grad()
+        if self._gradients:
+            self._gradients.free()
 
     def read(self, name: str, field: str) -> Tensor:
         weight = self._weights[name]

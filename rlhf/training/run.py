@@ -1,5 +1,6 @@
 """A whole run, from a config to a result."""
 
+import gc
 import signal
 import threading
 import time
@@ -25,7 +26,9 @@ def train(config: Config, *, resume: bool = False) -> Result:
 
     Raises InputError for anything that the user has to fix. Progress goes to the `rlhf` logger.
     """
-    return observed_run(config, resume, Observer())
+    result = observed_run(config, resume, Observer())
+    gc.collect()  # hooks tie the models into cycles, and the caller's next run needs their memory
+    return result
 
 
 def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
