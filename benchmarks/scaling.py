@@ -60,7 +60,7 @@ def main() -> None:
             timings = measure(models, size, steps=3)
             seconds = fmean(step["step"] for step in timings.steps[1:])
             print(f"{name}: {seconds:.1f} s a step, peak {timings.peak_gb:.2f} GB", flush=True)
-        in_fresh_process(write_models, "tiny", models)
+        in_fresh_process(write_models, "small", models)
         resident = measure(models, Size(4, 2, 8), steps=1000).resident_gb[1:]
         by_hundred = (median(resident[start : start + 100]) for start in range(0, len(resident), 100))
         print(f"Resident GB over {len(resident)} steps, by hundreds:", *(f"{gb:.3f}" for gb in by_hundred))

@@ -15,6 +15,7 @@ from rlhf.demo.dialogues import prompts
 _VOCABULARY = "FacebookAI/roberta-base"  # the same tokens as OPT's
 _SHAPES = {  # width, layers, heads, output width
     "tiny": (64, 2, 4, 64),
+    "small": (384, 2, 6, 64),  # just wide enough for every fast path
     "125m": (768, 12, 12, 768),
     "350m": (1024, 24, 16, 512),
     "1.3b": (2048, 24, 32, 2048),

@@ -35,7 +35,7 @@ def describe(name: str, timings: Timings) -> list[float]:
     """Prints the counted steps, and returns their seconds."""
     counted = timings.steps[1:]
     seconds = [step["step"] for step in counted]
-    phases = (f"{name} {fmean(step[name] for step in counted):.1f}" for name in counted[0] if name != "step")
+    phases = (f"{part} {fmean(step[part] for step in counted):.1f}" for part in counted[0] if part != "step")
     each = (f"{s:.1f} s at {n:.0f}" for s, n in zip(seconds, timings.answer_tokens[1:], strict=True))
     print(f"  {name}: {fmean(seconds):.1f} s a step, peak {timings.peak_gb:.2f} GB")
     print(f"    steps, at their mean answer length: {', '.join(each)}")
@@ -45,6 +45,8 @@ def describe(name: str, timings: Timings) -> list[float]:
 
 def compare(job: Job, steps: int, ours_only: bool) -> None:
     ours = in_fresh_process(time_our_steps, job.settings(steps + 1), [])
+    if not all(row["applied"] for row in ours.rows):
+        raise SystemExit("One of our steps made no update, so its time would not be a step's.")
     our_seconds = describe("ours", ours)
     periodic = ours.probe_seconds / GuardsConfig().probe_every + ours.save_seconds / CheckpointConfig().every
     work, rate = job.operations(fmean(ours.answer_tokens[1:])), matmul_rate()

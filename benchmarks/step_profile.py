@@ -18,7 +18,7 @@ from rlhf.engine.start import plain_engine
 from rlhf.training.assembly import assemble
 from rlhf.training.observer import Observer
 
-_MATRIX_PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm"}
+_MATRIX_PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise"}
 
 
 def profile_second_step(job: Job) -> None:

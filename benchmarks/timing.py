@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import psutil
@@ -48,6 +49,7 @@ class Timings:
     resident_gb: list[float] = field(default_factory=list)
     peak_gb: float = 0.0
     answer_tokens: list[float] = field(default_factory=list)
+    """Each step's mean, with the end token."""
     probe_seconds: float = 0.0
     save_seconds: float = 0.0
     healthy: bool | None = None
@@ -84,6 +86,14 @@ def time_our_steps(settings: dict[str, Any], overrides: list[str], with_probe: b
     folder = Path(config.output_dir)
     trainer = assemble(config, plain_engine(config)[0], Observer(), folder, resume=False)
     timings = Timings()
+    roll_out = trainer.roll_out
+
+    def noting_lengths() -> rollouts.Rollout:
+        rollout = roll_out()
+        timings.answer_tokens.append(fmean(answer.tokens for answer in rollout.stats))
+        return rollout
+
+    trainer.roll_out = noting_lengths
     timings.watch(rollouts, "sample", "generation")
     timings.watch(rollouts, "_replay_reference", "reference")
     timings.watch(trainer, "score", "reward")
@@ -102,6 +112,5 @@ def time_our_steps(settings: dict[str, Any], overrides: list[str], with_probe: b
             trainer.save()
             timings.probe_seconds, timings.save_seconds = probed - start, now() - probed
     timings.rows = read_rows(folder / "metrics.jsonl")
-    timings.answer_tokens = [row["answer_tokens"] for row in timings.rows]
     timings.peak_gb = peak_gigabytes()
     return timings

@@ -80,7 +80,7 @@ def time_trl_steps(job: Job, steps: int) -> Timings:
 
     def noting_lengths(stop: int, pad: int, responses: torch.Tensor) -> torch.Tensor:
         kept = truncate(stop, pad, responses)
-        timings.answer_tokens.append(float(((kept != pad) & (kept != stop)).sum(1).float().mean()))
+        timings.answer_tokens.append(float((kept != pad).sum(1).float().mean()))
         return kept
 
     ppo_trainer.truncate_response = noting_lengths

@@ -48,9 +48,10 @@ class Job:
     @classmethod
     def prepare(cls, workload: Workload, prompts_file: Path, folder: Path) -> "Job":
         actor, reward = in_fresh_process(_write_models, workload, folder)
-        batch = _typical_batch(prompts_file, actor)
+        batch = _typical_batch(_by_length(prompts_file, actor))
         shapes.write_prompts([prompt.text for prompt in batch], folder / "prompts.jsonl")
-        return cls(workload, folder, actor, reward, [prompt.tokens for prompt in batch])
+        as_we_read_them = _by_length(folder / "prompts.jsonl", actor)
+        return cls(workload, folder, actor, reward, [prompt.tokens for prompt in as_we_read_them])
 
     def settings(self, steps: int) -> dict[str, Any]:
         return {
@@ -94,10 +95,12 @@ def _write_models(workload: Workload, folder: Path) -> tuple[str, str]:
     return _SMOL, str(folder / "reward")
 
 
-def _typical_batch(prompts_file: Path, actor: str) -> list[Prompt]:
-    """The lengths that a random batch has on average. Every step of both trainers gets these prompts."""
+def _by_length(prompts_file: Path, actor: str) -> list[Prompt]:
     data = DataConfig(path=str(prompts_file), held_out=0, max_prompt_tokens=256)
-    prompts = sorted(
-        load_prompts(data, AutoTokenizer.from_pretrained(actor), 0).train, key=lambda p: len(p.tokens)
-    )
-    return [prompts[(index + 1) * len(prompts) // (BATCH + 1)] for index in range(BATCH)]
+    prompts = load_prompts(data, AutoTokenizer.from_pretrained(actor), 0).train
+    return sorted(prompts, key=lambda prompt: len(prompt.tokens))
+
+
+def _typical_batch(by_length: list[Prompt]) -> list[Prompt]:
+    """The lengths that a random batch has on average. Every step of both trainers gets these prompts."""
+    return [by_length[(index + 1) * len(by_length) // (BATCH + 1)] for index in range(BATCH)]
