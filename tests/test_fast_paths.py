@@ -123,22 +123,22 @@ def test_gradient_checkpointing_really_recomputes(world, tmp_path):
 
 @pytest.mark.parametrize("count", [1, 2, 9, 70])
 @pytest.mark.parametrize("family", WIDE)
-def test_the_decoding_product_equals_the_plain_one(world, tmp_path, family, count):
+def test_the_cpus_product_equals_the_plain_one(world, tmp_path, family, count):
     plain = wide_model(world, tmp_path, family)
     ours = placed(load_language_model(str(tmp_path), LoadOptions()), 128)
     tokens = torch.randint(3, 300, (count,)).tolist()
     with Operators() as called:
         (logits,) = read_spans(ours, [Span(tokens, 0)])
-    assert torch.allclose(logits, plain(T([tokens])).logits[0], atol=1e-4)
+    assert torch.allclose(logits, plain(T([tokens])).logits[0], atol=1e-3)  # fp32 is off by 2e-4 here
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        assert (torch.ops.mkldnn._linear_pointwise.default in called.seen) == (count <= 64)
+        assert torch.ops.mkldnn._linear_pointwise.default in called.seen
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"lora_rank": 4}])
 @pytest.mark.parametrize("role", ["actor", "critic"])
 @pytest.mark.parametrize("family", CAUSAL)
 def test_gradients_summed_in_place_equal_autograds(world, tmp_path, monkeypatch, family, role, options):
-    monkeypatch.setattr("rlhf.engine.gradients._WORTH_A_PYTHON_BACKWARD", 0)
+    monkeypatch.setattr("rlhf.engine.linear._LARGE_WEIGHT", 0)
     plain, settings = tiny_model(world, tmp_path, family), LearnerConfig(**options)
     ours = load_language_model(str(tmp_path), LoadOptions())
     if role == "critic":
@@ -250,6 +250,23 @@ def test_a_fault_in_the_kv_cache_shows_in_logprob_mismatch(world, tmp_path, monk
     attend = KVCache.attend
     monkeypatch.setattr(KVCache, "attend", lambda *arguments: 0.8 * attend(*arguments))
     assert mismatch("faulty") > 0.05
+
+
+def test_kernels_for_ever_new_lengths_do_not_pile_up():
+    program = """
+import os, psutil, torch
+from rlhf.engine.linear import speed_up_linear_layers
+for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.pop(cache, None)
+layer = torch.nn.Linear(384, 384).requires_grad_(False)
+speed_up_linear_layers(layer, None)
+sizes = []
+for rows in range(600, 0, -1):
+    layer(torch.zeros(rows, 384))
+    sizes.append(psutil.Process().memory_info().rss)
+print(sizes[-1] - sizes[50])
+"""
+    assert int(run(sys.executable, "-c", program).stdout) < 50_000_000
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlhf.config.schema import LearnerConfig, TrainConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
 from rlhf.engine.gradients import GradientBlock
+from rlhf.engine.linear import speed_up_linear_layers
 from rlhf.engine.optimizer import AdamW, LossScale, Update
 from rlhf.engine.ranks import Ranks
 
@@ -56,6 +57,11 @@ class PlainModel:
         self.micro_batch_tokens = engine.micro_batch_tokens
         self._home = torch.device("cpu") if offload else engine.device
         self.module = self._forward = module.to(self._home)
+        self._gradients: GradientBlock | None = None
+        if engine.settings.fast_path and self.device.type == "cpu" and engine.dtype == torch.float32:
+            if any(weight.requires_grad for weight in module.parameters()):
+                self._gradients = GradientBlock(module)
+            speed_up_linear_layers(module, self._gradients)
 
     def __call__(self, batch: Any) -> Tensor:
         with self._autocast():
@@ -95,8 +101,6 @@ class PlainLearner(PlainModel):
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self.fields = (WEIGHT, *self._optimizer.fields)
         self.updates = 0
-        in_place = engine.settings.fast_path and self.device.type == "cpu" and engine.dtype == torch.float32
-        self._gradients = GradientBlock(module) if in_place else None
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.engine.loss_scale.value).backward()

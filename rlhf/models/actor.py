@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from rlhf.config.schema import LearnerConfig
 from rlhf.errors import InputError
 from rlhf.models.batch import Batch, SpanModel
-from rlhf.models.layers import recompute_layers, speed_up_decoding
+from rlhf.models.layers import recompute_layers
 from rlhf.models.loading import LoadOptions, load_transformer
 from rlhf.models.lora import add_adapters
 
@@ -35,10 +35,7 @@ class LanguageModel(SpanModel):
 
 
 def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
-    transformer = load_transformer(AutoModelForCausalLM, location, options)
-    if options.fast_path:
-        speed_up_decoding(transformer)
-    return LanguageModel(transformer).eval()
+    return LanguageModel(load_transformer(AutoModelForCausalLM, location, options)).eval()
 
 
 def make_trainable(model: SpanModel, settings: LearnerConfig) -> None:
