@@ -1,4 +1,4 @@
-"""Our PPO step beside TRL's, in turn, on the same prompts. Needs the `benchmark` extra.
+"""Our PPO step beside TRL's, in turn, on the same prompts and answers. Needs the `benchmark` extra.
 
 python -m benchmarks.speed PROMPTS_FILE [--workloads opt-125m natural natural-lora] [--steps 4]
 
@@ -55,7 +55,7 @@ def compare(job: Job, steps: int, ours_only: bool) -> None:
     print(f"    {work / 1e12:.2f} TFLOP: {share:.0%} of {rate / 1e9:.0f} GFLOPS", flush=True)
     if ours_only:
         return
-    theirs = in_fresh_process(time_trl_steps, job, steps + 1)
+    theirs = in_fresh_process(time_trl_steps, job, ours.answers)
     their_seconds = describe("TRL", theirs)
     charged = [seconds + periodic for seconds in our_seconds]
     print(

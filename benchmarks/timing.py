@@ -50,6 +50,8 @@ class Timings:
     peak_gb: float = 0.0
     answer_tokens: list[float] = field(default_factory=list)
     """Each step's mean, with the end token."""
+    answers: list[dict[tuple[int, ...], list[int]]] = field(default_factory=list)
+    """Each step's, by prompt."""
     probe_seconds: float = 0.0
     save_seconds: float = 0.0
     healthy: bool | None = None
@@ -88,12 +90,13 @@ def time_our_steps(settings: dict[str, Any], overrides: list[str], with_probe: b
     timings = Timings()
     roll_out = trainer.roll_out
 
-    def noting_lengths() -> rollouts.Rollout:
+    def noting_answers() -> rollouts.Rollout:
         rollout = roll_out()
         timings.answer_tokens.append(fmean(answer.tokens for answer in rollout.stats))
+        timings.answers.append({tuple(answer.prompt.tokens): answer.tokens for answer in rollout.answers})
         return rollout
 
-    trainer.roll_out = noting_lengths
+    trainer.roll_out = noting_answers
     timings.watch(rollouts, "sample", "generation")
     timings.watch(rollouts, "_replay_reference", "reference")
     timings.watch(trainer, "score", "reward")

@@ -1,7 +1,11 @@
 """Times TRL's PPO trainer, for speed.py. Needs the `benchmark` extra."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
@@ -19,7 +23,20 @@ from benchmarks.timing import Timings, peak_gigabytes
 from benchmarks.workloads import Job
 
 
-def time_trl_steps(job: Job, steps: int) -> Timings:
+@contextmanager
+def drawing(answers: list[list[int]], pad: int) -> Iterator[None]:
+    """transformers samples as usual, at the usual cost, and is then handed these tokens."""
+    multinomial, columns = torch.multinomial, zip_longest(*answers, fillvalue=pad)
+
+    def draw(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return multinomial(*args, **kwargs).new_tensor(next(columns))[:, None]
+
+    with patch.object(torch, "multinomial", draw):
+        yield
+
+
+def time_trl_steps(job: Job, answers: list[dict[tuple[int, ...], list[int]]]) -> Timings:
+    """A step for each of our steps, with its answers: its own would have other lengths."""
     warnings.simplefilter("ignore")  # TRL calls its PPO trainer experimental
     from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
@@ -45,7 +62,7 @@ def time_trl_steps(job: Job, steps: int) -> Timings:
     settings = PPOConfig(
         output_dir=str(job.folder / "trl"),
         per_device_train_batch_size=len(prompts),
-        total_episodes=steps * len(prompts),
+        total_episodes=len(answers) * len(prompts),
         response_length=job.workload.answer_tokens,
         num_ppo_epochs=1,
         num_mini_batches=1,
@@ -76,14 +93,19 @@ def time_trl_steps(job: Job, steps: int) -> Timings:
         callbacks=[Laps()],
     )
     trainer.remove_callback(PrinterCallback)
-    truncate = ppo_trainer.truncate_response
+    generate, truncate = ppo_trainer.generate, ppo_trainer.truncate_response
+
+    def with_our_answers(model: Any, queries: torch.Tensor, pad: int, config: Any) -> Any:
+        ours = answers[len(timings.steps)]
+        with drawing([ours[tuple(row[row != pad].tolist())] for row in queries], pad):
+            return generate(model, queries, pad, config)
 
     def noting_lengths(stop: int, pad: int, responses: torch.Tensor) -> torch.Tensor:
         kept = truncate(stop, pad, responses)
         timings.answer_tokens.append(float((kept != pad).sum(1).float().mean()))
         return kept
 
-    ppo_trainer.truncate_response = noting_lengths
+    ppo_trainer.generate, ppo_trainer.truncate_response = with_our_answers, noting_lengths
     timings.watch(ppo_trainer, "batch_generation", "generation")
     timings.watch(ppo_trainer, "get_reward", "reward and old values")
     timings.watch(ppo_trainer, "forward", "reference and training forward")
