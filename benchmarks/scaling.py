@@ -1,8 +1,9 @@
 """How a step's time and memory grow with the batch, the length and the number of steps.
 
-python -m benchmarks.scaling
+python -m benchmarks.scaling sizes|steps
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 from statistics import fmean, median
@@ -17,7 +18,7 @@ from rlhf.demo.dialogues import prompts
 class Size(NamedTuple):
     batch: int
     turns: int
-    """Of about 16 tokens each."""
+    """Repeats of a demo prompt."""
     answer_tokens: int
 
 
@@ -52,18 +53,27 @@ def measure(models: Path, size: Size, steps: int) -> Timings:
         return in_fresh_process(time_our_steps, settings, [], False)
 
 
+def over_sizes(models: Path) -> None:
+    in_fresh_process(write_models, "125m", models)
+    for name, size in SIZES.items():
+        timings = measure(models, size, steps=3)
+        seconds = fmean(step["step"] for step in timings.steps[1:])
+        print(f"{name}: {seconds:.1f} s a step, peak {timings.peak_gb:.2f} GB", flush=True)
+
+
+def over_steps(models: Path) -> None:
+    in_fresh_process(write_models, "small", models)
+    resident = measure(models, Size(4, 2, 8), steps=1000).resident_gb[1:]
+    by_hundred = (median(resident[start : start + 100]) for start in range(0, len(resident), 100))
+    print(f"Resident GB over {len(resident)} steps, by hundreds:", *(f"{gb:.3f}" for gb in by_hundred))
+
+
 def main() -> None:
+    parts = {"sizes": over_sizes, "steps": over_steps}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("over", choices=parts)
     with tempfile.TemporaryDirectory() as scratch:
-        models = Path(scratch)
-        in_fresh_process(write_models, "125m", models)
-        for name, size in SIZES.items():
-            timings = measure(models, size, steps=3)
-            seconds = fmean(step["step"] for step in timings.steps[1:])
-            print(f"{name}: {seconds:.1f} s a step, peak {timings.peak_gb:.2f} GB", flush=True)
-        in_fresh_process(write_models, "small", models)
-        resident = measure(models, Size(4, 2, 8), steps=1000).resident_gb[1:]
-        by_hundred = (median(resident[start : start + 100]) for start in range(0, len(resident), 100))
-        print(f"Resident GB over {len(resident)} steps, by hundreds:", *(f"{gb:.3f}" for gb in by_hundred))
+        parts[parser.parse_args().over](Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Our PPO step beside TRL's, in turn, on the same prompts and answers. Needs the `benchmark` extra.
 
-python -m benchmarks.speed PROMPTS_FILE [--workloads opt-125m natural natural-lora] [--steps 4]
+python -m benchmarks.speed PROMPTS_FILE [--workloads opt-125m natural natural-lora] [--steps 3]
 
 Both train in fp32 with one epoch and one minibatch, on a GPU if there is one. The first step is not counted.
 """
@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--ours-only", action="store_true")
     arguments = parser.parse_args()
     quieten()
