@@ -44,6 +44,7 @@ def test_a_reward_for_silence_is_named_and_the_export_stays_healthy(world, tmp_p
     settings = (
         function("silence"),
         *PRESSURE,
+        "actor.learning_rate=5e-4",  # at 1e-3 the KL may blow up before the answers have shrunk
         f"generation.min_answer_tokens={floor}",
         "train.steps=60",
         "guards.max_rollbacks=0",
