@@ -1,18 +1,23 @@
 """How a step's time and memory grow with the batch, the length and the number of steps.
 
-python -m benchmarks.scaling sizes|steps
+python -m benchmarks.scaling sizes|lengths|steps
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import shapes
 from benchmarks.measuring import quieten
-from benchmarks.timing import Timings, in_fresh_process, time_our_steps
+from benchmarks.timing import Timings, in_fresh_process, now, time_our_steps
+from rlhf.config import with_overrides
 from rlhf.demo.dialogues import prompts
+from rlhf.engine.start import plain_engine
+from rlhf.training.assembly import assemble
+from rlhf.training.observer import Observer
+from rlhf.training.trainer import Trainer
 
 
 class Size(NamedTuple):
@@ -36,21 +41,43 @@ def write_models(shape: str, folder: Path) -> None:
     shapes.write_classifier(shape, folder / "reward")
 
 
+def settings(models: Path, size: Size, steps: int, folder: Path) -> dict[str, Any]:
+    shapes.write_prompts([prompt * size.turns for prompt in prompts()], folder / "prompts.jsonl")
+    return {
+        "output_dir": str(folder / "run"),
+        "actor": {"model": str(models / "actor")},
+        "reward": {"model": str(models / "reward")},
+        "data": {"path": str(folder / "prompts.jsonl")},
+        "generation": {"max_answer_tokens": size.answer_tokens},
+        "train": {"steps": steps, "batch_size": size.batch},
+        "guards": {"probe_answers": 8},
+        "eval": {"answers": 8},
+    }
+
+
 def measure(models: Path, size: Size, steps: int) -> Timings:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        shapes.write_prompts([prompt * size.turns for prompt in prompts()], folder / "prompts.jsonl")
-        settings = {
-            "output_dir": str(folder / "run"),
-            "actor": {"model": str(models / "actor")},
-            "reward": {"model": str(models / "reward")},
-            "data": {"path": str(folder / "prompts.jsonl")},
-            "generation": {"max_answer_tokens": size.answer_tokens},
-            "train": {"steps": steps, "batch_size": size.batch},
-            "guards": {"probe_answers": 8},
-            "eval": {"answers": 8},
-        }
-        return in_fresh_process(time_our_steps, settings, [], False)
+        return in_fresh_process(time_our_steps, settings(models, size, steps, Path(scratch)), [], False)
+
+
+def time_one_step(trainer: Trainer) -> float:
+    before, start = trainer.progress.step, now()
+    trainer.run(interrupted=lambda: trainer.progress.step > before)
+    return now() - start
+
+
+def over_lengths(models: Path) -> None:
+    """Short and long steps in turn, so that a drift in the machine's speed reaches both."""
+    write_models("125m", models)
+    trainers = []
+    for name in ("base", "4× length"):
+        folder = Path(tempfile.mkdtemp(dir=models))
+        config = with_overrides(settings(models, SIZES[name], 4, folder), [])
+        trainers.append(assemble(config, plain_engine(config)[0], Observer(), folder / "run", resume=False))
+    for turn in range(4):
+        short, long = map(time_one_step, trainers)
+        if turn:
+            print(f"{short:.1f} s and {long:.1f} s: {long / short:.2f}×", flush=True)
 
 
 def over_sizes(models: Path) -> None:
@@ -69,7 +96,7 @@ def over_steps(models: Path) -> None:
 
 
 def main() -> None:
-    parts = {"sizes": over_sizes, "steps": over_steps}
+    parts = {"sizes": over_sizes, "lengths": over_lengths, "steps": over_steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("over", choices=parts)
     with tempfile.TemporaryDirectory() as scratch:
