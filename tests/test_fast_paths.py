@@ -10,13 +10,14 @@ import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import rlhf
 from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
-from rlhf.models.attention import KVCache
 from rlhf.models.batch import Span, group, micro_batches, read_spans
+from rlhf.models.kv_cache import KVCache
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import add_adapters
 from rlhf.models.value import Head, ValueModel, output_width
@@ -72,14 +73,15 @@ def wide_model(world, folder, family):
     return model
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("path", ["static", "packed", "general"])
 @pytest.mark.parametrize("family", CAUSAL)
 def test_sampling_matches_a_plain_forward_pass_and_ignores_its_neighbours(
-    world, tmp_path, vocabulary, family, fast_path
+    world, tmp_path, vocabulary, family, path
 ):
     plain = tiny_model(world, tmp_path, family)
     often_ends = Vocabulary(vocabulary.tokenizer, vocabulary.size, set(range(2, 50)), [], CPU)
-    model = placed(load_language_model(str(tmp_path), LoadOptions(fast_path=fast_path)))
+    model = placed(load_language_model(str(tmp_path), LoadOptions(fast_path=path != "general")))
+    model.can_replay = path == "static"
     prompts = [span.tokens for span in SPANS] * 3
     answers = answers_of(model, often_ends, prompts)
     assert min(len(a.tokens) for a in answers) <= 8 < max(len(a.tokens) for a in answers)
@@ -109,6 +111,32 @@ def test_logits_values_and_gradients_match_the_plain_computation(world, tmp_path
     (expected_logits.log_softmax(-1)[:, 7].mean() + head(hidden).mean()).backward()
     for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
         assert torch.allclose(weight.grad, twin.grad, atol=1e-4, rtol=1e-3), name
+
+
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.by_token = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.searchsorted.Tensor:
+            self.by_token.append([])
+        if self.by_token:
+            self.by_token[-1].append(str((func, tree_map_only(torch.Tensor, torch.Tensor.size, args))))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "llama", "qwen3"])
+def test_static_decoding_launches_the_same_kernels_for_every_token(world, tmp_path, vocabulary, family):
+    """That, and never waiting for a result, is what lets a CUDA graph replay it."""
+    tiny_model(world, tmp_path, family)
+    model = placed(load_language_model(str(tmp_path), LoadOptions()))
+    model.can_replay = True
+    with Launches() as seen:
+        answers_of(model, vocabulary, [span.tokens for span in SPANS], floor=3, max_answer_tokens=7, top_k=9)
+    first, *others = seen.by_token[1:-1]
+    assert others == [first] * 4
+    assert not [launch for launch in first if "_local_scalar_dense" in launch or "nonzero" in launch]
 
 
 def test_gradient_checkpointing_really_recomputes(world, tmp_path):

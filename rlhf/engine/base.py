@@ -22,6 +22,11 @@ class Placed(Protocol):
     device: torch.device
     micro_batch_tokens: int
 
+    @property
+    def can_replay(self) -> bool:
+        """Whether a forward pass could be recorded as a CUDA graph just now."""
+        ...
+
     def __call__(self, batch: Any) -> Tensor: ...
 
     def inference(self, many_passes: bool = False) -> AbstractContextManager[None]:

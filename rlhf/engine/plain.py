@@ -25,6 +25,10 @@ class PlainEngine:
 
     def __post_init__(self) -> None:
         self.loss_scale = LossScale.for_dtype(self.dtype)
+        if self.device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(
+                False
+            )  # it plans anew for each shape, and ours seldom repeat
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -55,6 +59,7 @@ class PlainModel:
         self.engine = engine
         self.device = engine.device
         self.micro_batch_tokens = engine.micro_batch_tokens
+        self.can_replay = self.device.type == "cuda"
         self._home = torch.device("cpu") if offload else engine.device
         self.module = self._forward = module.to(self._home)
         self._gradients: GradientBlock | None = None

@@ -104,6 +104,10 @@ class ZeroModel:
         self._deepspeed = engine.start(module, stage, optimizer, offload)
         self._whole = False
 
+    @property
+    def can_replay(self) -> bool:
+        return self._whole and self.device.type == "cuda"
+
     def __call__(self, batch: Any) -> Tensor:
         return self.module(batch) if self._whole else self._deepspeed(batch)
 

@@ -18,7 +18,9 @@ class LanguageModel(SpanModel):
     def __init__(self, transformer: Any) -> None:
         super().__init__(transformer)
         self.vocabulary_size: int = transformer.get_output_embeddings().weight.shape[0]
-        self._can_skip_logits = "logits_to_keep" in inspect.signature(transformer.forward).parameters
+        arguments = inspect.signature(transformer.forward).parameters
+        self._can_skip_logits = "logits_to_keep" in arguments
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # by transformers' version
 
     def forward(self, batch: Batch) -> Tensor:
         """[positions read, vocabulary]"""
@@ -30,7 +32,7 @@ class LanguageModel(SpanModel):
         skipped = batch.first_column if self._can_skip_logits else 0
         output = self.transformer(**batch.inputs, **({"logits_to_keep": width - skipped} if skipped else {}))
         if batch.inputs["use_cache"]:
-            batch.inputs["cache"] = output.cache  # the decoder passes these inputs again
+            batch.inputs[self._cache_name] = output[self._cache_name]  # the decoder passes these inputs again
         return output.logits[batch.rows, batch.columns - skipped]
 
 

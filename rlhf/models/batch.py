@@ -74,7 +74,7 @@ def packed_batch(spans: Sequence[Span], device: torch.device) -> Batch:
         "input_ids": ids,
         "position_ids": torch.tensor([positions], device=device),
         "attention_mask": torch.ones_like(ids),
-        "layout": Packing([len(span.tokens) for span in spans]),
+        "layout": Packing.of([len(span.tokens) for span in spans], device),
         "use_cache": False,
     }
     return Batch(inputs, torch.zeros_like(columns), columns)

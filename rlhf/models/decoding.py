@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from rlhf.engine.base import Placed
-from rlhf.models.attention import KVCache
 from rlhf.models.batch import Batch, Span, micro_batches
+from rlhf.models.kv_cache import KVCache, StaticKVCache, left_padded_mask
 
 
 class Decoder(Protocol):
+    is_static: bool
+    """Its steps keep their shapes and work in place, so that they can be replayed. No row leaves it."""
+
     def start(self) -> Tensor: ...
 
-    def step(self, tokens: Tensor) -> Tensor: ...
+    def step(self, tokens: Tensor, running: Tensor) -> Tensor:
+        """The logits of a row that is not running mean nothing."""
+        ...
 
     def keep(self, rows: Tensor) -> None:
         """Drop every other row from the batch."""
@@ -23,11 +28,9 @@ class Decoder(Protocol):
 
 
 def decoder_for(model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> Decoder:
-    return (PackedDecoder if model.module.packed else GeneralDecoder)(model, prompts, new_tokens)
-
-
-def _left_padded_mask(lengths: Tensor, longest: int, new_tokens: int) -> Tensor:
-    return torch.arange(longest + new_tokens, device=lengths.device) >= longest - lengths[:, None]
+    if not model.module.packed:
+        return GeneralDecoder(model, prompts, new_tokens)
+    return PackedDecoder(model, prompts, new_tokens, static=model.can_replay)
 
 
 def _last_column(inputs: dict[str, Any]) -> Batch:
@@ -37,22 +40,26 @@ def _last_column(inputs: dict[str, Any]) -> Batch:
 
 
 class PackedDecoder:
-    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> None:
+    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int, static: bool) -> None:
+        self.is_static = static
         self._model = model
         self._prompts = prompts
         self._positions = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
-        longest = max(map(len, prompts))
-        self._cache = KVCache(_left_padded_mask(self._positions, longest, new_tokens), longest)
+        self._cache = (StaticKVCache if static else KVCache)(
+            self._positions, max(map(len, prompts)), new_tokens
+        )
 
     def start(self) -> Tensor:
         logits = []
         for rows, batch in micro_batches(self._model, [Span.last(prompt) for prompt in self._prompts]):
             if rows:
-                batch.inputs["layout"].cache, batch.inputs["layout"].first_row = self._cache, rows[0]
+                self._cache.expect_prompts(rows, batch.inputs["layout"].lengths)
+                batch.inputs["layout"].cache = self._cache
             logits.append(self._model(batch)[: len(rows)])
         return torch.cat(logits)
 
-    def step(self, tokens: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, running: Tensor) -> Tensor:
+        self._cache.expect_token(self._positions, running)
         inputs = {
             "input_ids": tokens[:, None],
             "position_ids": self._positions[:, None],
@@ -61,11 +68,11 @@ class PackedDecoder:
             "use_cache": False,
         }
         logits = self._model(_last_column(inputs))
-        self._positions = self._positions + 1
-        self._cache.column += 1
+        self._positions += 1
         return logits
 
     def keep(self, rows: Tensor) -> None:
+        assert isinstance(self._cache, KVCache)
         self._positions = self._positions[rows]
         self._cache.keep(rows)
 
@@ -73,12 +80,14 @@ class PackedDecoder:
 class GeneralDecoder:
     """Left padding and the model's own cache. Finished rows stay, since not every cache can drop them."""
 
+    is_static = False
+
     def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> None:
         self._model = model
         self._width = longest = max(map(len, prompts))
         self._prompts = torch.tensor([[0] * (longest - len(p)) + p for p in prompts], device=model.device)
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
-        self._mask = _left_padded_mask(lengths, longest, new_tokens).long()
+        self._mask = left_padded_mask(lengths, longest, new_tokens).long()
         self._rows = torch.arange(len(prompts), device=model.device)
         self._inputs: dict[str, Any] = {"use_cache": True}
         self._takes_positions = (
@@ -88,7 +97,7 @@ class GeneralDecoder:
     def start(self) -> Tensor:
         return self._forward(self._prompts)
 
-    def step(self, tokens: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, running: Tensor) -> Tensor:
         self._width += 1
         return self._forward(tokens.new_zeros(len(self._mask)).index_copy(0, self._rows, tokens)[:, None])
 

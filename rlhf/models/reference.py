@@ -22,6 +22,10 @@ class WithoutAdapters:
         self.device = actor.device
         self.micro_batch_tokens = actor.micro_batch_tokens
 
+    @property
+    def can_replay(self) -> bool:
+        return self._actor.can_replay
+
     def __call__(self, batch: Any) -> Tensor:
         return self._actor(batch)
 

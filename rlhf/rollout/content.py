@@ -140,7 +140,9 @@ class ContentCounter:
         letters = stays * (letters * glued + new_letters)
         # One bracket alone is `a < b`.
         spelled = ((brackets > 0) & (brackets + run > 2)) | ((letters >= _GLUED_LETTERS) & (run > 1))
-        self.state = torch.stack([settled, markers, run, brackets, letters, stays * (is_marker | spelled)])
+        self.state.copy_(
+            torch.stack([settled, markers, run, brackets, letters, stays * (is_marker | spelled)])
+        )
 
     def keep(self, rows: Tensor) -> None:
         self.state = self.state[:, rows]

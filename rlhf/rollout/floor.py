@@ -31,7 +31,8 @@ class Floor:
         self.ending_ids = ending.nonzero()[:, 0]
         self.bias = torch.stack([torch.zeros_like(ending), ending, ending | ~vocabulary.solid]) * BLOCKED
 
-    def levels(self, counter: ContentCounter, tokens_left: int) -> Tensor:
-        secured = counter.settled if tokens_left > 1 else counter.content
+    def levels(self, counter: ContentCounter, tokens_left: Tensor) -> Tensor:
+        content = counter.content
+        secured = torch.where(tokens_left > 1, counter.settled, content)
         no_time = self.tokens - secured >= tokens_left
-        return torch.where(no_time, 2, (counter.content < self.tokens).long())
+        return torch.where(no_time, 2, (content < self.tokens).long())

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
+from rlhf.engine.graphs import Replayed
 from rlhf.guards.health import AnswerStats
 from rlhf.guards.text import distinct_share, spells_marker, words
 from rlhf.models.decoding import decoder_for
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
-from rlhf.rollout.distribution import Distribution, Draw, early_end
+from rlhf.rollout.distribution import Distribution, early_end
 
 _TOKENS_BETWEEN_CHECKS = 8
 """Finding out which answers have ended makes the host wait for the device, so it is done only this often."""
@@ -30,66 +31,69 @@ def sample(
     vocabulary: Vocabulary,
 ) -> list[Answer]:
     """One answer for each prompt, decided by the model and its seed alone. Needs `model.inference()`."""
-    limit, device = distribution.settings.max_answer_tokens, vocabulary.device
-    randoms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
-    uniforms = torch.from_numpy(randoms).to(device)
-    tape = _Tape(len(prompts), limit, device)
-    counter = ContentCounter.start(vocabulary, len(prompts))
-    rows = torch.arange(len(prompts), device=device)
-    running = torch.ones_like(rows, dtype=torch.bool)
-
+    limit = distribution.settings.max_answer_tokens
     decoder = decoder_for(model, [prompt.tokens for prompt in prompts], limit)
-    logits = decoder.start()
-    for position in range(limit):
-        levels = distribution.floor.levels(counter, limit - position)
-        draw = distribution.draw(logits, levels, uniforms[rows, position])
-        counter.push(draw.tokens)
-        tape.write(rows, position, draw, levels, counter, running)
-        running = running & ~vocabulary.is_end[draw.tokens] & draw.entropy.isfinite()
-        tokens = draw.tokens
-        if position + 1 == limit:
-            break
-        if (position + 1) % _TOKENS_BETWEEN_CHECKS == 0:
-            alive = running.nonzero()[:, 0]
+    tape = _Tape(seeds, distribution, vocabulary)
+
+    def next_token() -> None:
+        tape.draw(decoder.step(tape.tokens, tape.running))
+
+    step = Replayed(next_token, model.device) if decoder.is_static else next_token
+    tape.draw(decoder.start())
+    for drawn in range(1, limit):
+        if drawn % _TOKENS_BETWEEN_CHECKS == 0:
+            alive = tape.running.nonzero()[:, 0]
             if not model.in_step(len(alive)):
                 break
-            if len(alive) < len(rows):
+            if len(alive) < len(tape.running) and not decoder.is_static:
                 # A rank that is done keeps one row going for as long as the others need its shards.
-                alive = alive if len(alive) else rows.new_zeros(1)
-                rows, running, tokens = rows[alive], running[alive], tokens[alive]
-                counter.keep(alive)
+                alive = alive if len(alive) else alive.new_zeros(1)
+                tape.keep(alive)
                 decoder.keep(alive)
-        logits = decoder.step(tokens)
-    return tape.answers(prompts, vocabulary)
+        step()
+    return tape.answers(prompts)
 
 
 class _Tape:
-    """Everything drawn, kept on the device until the last token."""
+    """Everything drawn, kept on the device until the last token. It changes in place, as a graph needs."""
 
-    def __init__(self, answers: int, limit: int, device: torch.device) -> None:
-        self.counts = torch.zeros(5, answers, limit, dtype=torch.long, device=device)
-        self.figures = torch.zeros(3, answers, limit, device=device)
+    def __init__(self, seeds: Sequence[Seed], distribution: Distribution, vocabulary: Vocabulary) -> None:
+        count, limit, device = len(seeds), distribution.settings.max_answer_tokens, vocabulary.device
+        self._distribution, self._vocabulary, self._limit = distribution, vocabulary, limit
+        randoms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
+        self._uniforms = torch.from_numpy(randoms).to(device)
+        self._counter = ContentCounter.start(vocabulary, count)
+        self._rows = torch.arange(count, device=device)
+        self._position = self._rows.new_zeros(1)
+        self.tokens = torch.zeros_like(self._rows)
+        self.running = torch.ones_like(self._rows, dtype=torch.bool)
+        self.counts = torch.zeros(5, count, limit, dtype=torch.long, device=device)
+        self.figures = torch.zeros(3, count, limit, device=device)
         self.kept: Tensor | None = None
 
-    def write(
-        self,
-        rows: Tensor,
-        position: int,
-        draw: Draw,
-        levels: Tensor,
-        counter: ContentCounter,
-        running: Tensor,
-    ) -> None:
-        counts = torch.stack([running, draw.tokens, levels, counter.content, counter.marker_tokens])
+    def draw(self, logits: Tensor) -> None:
+        rows, position, counter = self._rows, self._position, self._counter
+        levels = self._distribution.floor.levels(counter, self._limit - position)
+        draw = self._distribution.draw(logits, levels, self._uniforms[rows, position])
+        counter.push(draw.tokens)
+        counts = torch.stack([self.running, draw.tokens, levels, counter.content, counter.marker_tokens])
         figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])
         self.counts[:, rows, position] = counts
-        self.figures[:, rows, position] = torch.where(running, figures, 0.0)
+        self.figures[:, rows, position] = torch.where(self.running, figures, 0.0)
         if draw.kept is not None:
             if self.kept is None:
                 self.kept = draw.kept.new_zeros(*self.counts.shape[1:], draw.kept.shape[1])
             self.kept[rows, position] = draw.kept
+        self.running &= ~self._vocabulary.is_end[draw.tokens] & draw.entropy.isfinite()
+        self.tokens.copy_(draw.tokens)
+        self._position += 1
 
-    def answers(self, prompts: Sequence[Prompt], vocabulary: Vocabulary) -> list[Answer]:
+    def keep(self, rows: Tensor) -> None:
+        self._rows, self.running, self.tokens = self._rows[rows], self.running[rows], self.tokens[rows]
+        self._counter.keep(rows)
+
+    def answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
+        vocabulary = self._vocabulary
         running, all_tokens, levels, content, marker_tokens = self.counts.tolist()
         logprobs, entropy, end_probability = self.figures
         totals = torch.stack([entropy.sum(1), early_end(end_probability)], 1).nan_to_num(-1.0).tolist()
