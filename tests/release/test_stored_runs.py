@@ -1,0 +1,61 @@
+"""Runs that release a402854 wrote still open, and go on as they did under it."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.release.stored_runs import RUNS, STORED, STORED_STEPS, command, evaluate, resume, rows, unpack
+
+ROUNDING = 1e-4
+"""CPUs differ in the order of their sums."""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return unpack(tmp_path)
+
+
+def assert_holds(found, released, where):
+    """A later version may add keys, and reword messages."""
+    if isinstance(released, dict):
+        for key in released.keys() - {"message"}:
+            assert_holds(found[key], released[key], f"{where}.{key}")
+    elif isinstance(released, list):
+        assert len(found) == len(released), where
+        for index, value in enumerate(released):
+            assert_holds(found[index], value, f"{where}[{index}]")
+    elif isinstance(released, float):
+        assert found == pytest.approx(released, rel=ROUNDING, abs=ROUNDING), where
+    else:
+        assert found == released, where
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_resume_makes_the_steps_that_the_release_made(folder, run):
+    resume(folder, run)
+    expected = STORED / "expected" / run
+    for log in ("metrics", "samples", "events"):
+        assert_holds(rows(folder / run, log), rows(STORED / run, log) + rows(expected, log), log)
+    for export in ("actor", "actor_ema") if run == "full" else ("actor",):
+        weights = load_file(folder / run / export / "model.safetensors")
+        released = load_file(expected / f"{export}.safetensors")
+        torch.testing.assert_close(weights, released, rtol=0, atol=ROUNDING)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_an_evaluation_gives_the_releases_figures(folder, run):
+    released = json.loads((STORED / "expected" / run / "eval.json").read_text())
+    assert_holds(evaluate(folder, run), released, "eval")
+
+
+def test_a_report_shows_the_runs_events_and_answers(folder):
+    report = json.loads(command(folder, "report", "full", "--json"))
+    assert (report["status"], report["last_step"]) == ("completed", STORED_STEPS)
+    found = {(finding["kind"], finding["step"]) for finding in report["findings"]}
+    assert found == {("reward_prefers_degenerate", 0), ("kl_blowup", 3), ("repetition", 4), ("no_stop", 4)}
+    page = (folder / "full" / "report.html").read_text(encoding="utf-8")
+    assert "rollback" in page
+    last = [row for row in rows(folder / "full", "samples") if row["step"] == STORED_STEPS]
+    assert last[0]["answer"].strip() in page
