@@ -1,6 +1,6 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from these."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -47,6 +47,15 @@ class ActorConfig(LearnerConfig):
 class CriticConfig(LearnerConfig):
     model: Location | None = None
     """Default: the reward model if it is causal and has the actor's vocabulary, else the actor's trunk."""
+    lora_rank: int = Field(default=0, ge=0)
+    """Follows `actor.lora_rank` unless set; 0 trains every weight. A resumed run keeps the rank it had."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_rank_is_unset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if (key, value) != ("lora_rank", None)}
 
 
 class ReferenceConfig(Section):
@@ -199,6 +208,13 @@ class Config(Section):
             raise ValueError("generation.min_answer_tokens is above generation.max_answer_tokens; lower it")
         if self.ppo.minibatches > self.train.batch_size:
             raise ValueError("ppo.minibatches is above train.batch_size, so one would be empty; lower it")
+        return self
+
+    @model_validator(mode="after")
+    def _critic_follows_actor(self) -> Self:
+        if "lora_rank" not in self.critic.model_fields_set:
+            self.critic = self.critic.model_copy(update={"lora_rank": self.actor.lora_rank})
+            self.critic.model_fields_set.discard("lora_rank")  # so that a resumed run may keep its own
         return self
 
     @property

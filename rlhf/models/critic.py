@@ -16,34 +16,38 @@ from rlhf.models.loading import LoadOptions, load_transformer
 from rlhf.models.value import Format, Head, ValueModel
 
 
-def load_critic(config: Config, tokenizer: Any, options: LoadOptions) -> tuple[ValueModel, bool]:
-    """The critic, and whether its head still scores on a reward model's own scale."""
-    named = config.critic.model
-    if named and not _reads_actor_tokens(named, config, tokenizer):
+def critic_start(config: Config) -> str:
+    """The model that the critic starts from, found without loading any weights."""
+    named, reward = config.critic.model, config.reward.model
+    if named and not _reads_actor_tokens(named, config):
         raise InputError(
             f"critic.model '{named}' has another vocabulary than the actor's, or too short a context. "
             "The critic reads the actor's tokens: use a model of its family, or leave critic.model out."
         )
-    candidate = named or config.reward.model
-    if candidate and (named or _reads_actor_tokens(candidate, config, tokenizer)):
-        found = value.detect_format(candidate)
-        if found is Format.EXPORTED_CRITIC:
-            return value.load_exported_critic(candidate, options), False
-        if found is Format.DEEPSPEED_CHAT:
-            return value.load_deepspeed_chat(candidate, options), True
-        if found is Format.CLASSIFIER:
-            model = value.as_value_model(
-                load_transformer(AutoModelForSequenceClassification, candidate, options)
-            )
-            if model is not None:
-                return (
-                    (model, True)
-                    if len(model.head.weight) == 1
-                    else (_with_new_head(model.transformer), False)
-                )
-            if named:
-                raise InputError(f"critic.model '{named}' is not a causal model. Leave critic.model out.")
-    start = named or config.actor.model
+    if not named and reward and _reads_actor_tokens(reward, config) and _has_value_head(reward):
+        return reward
+    return named or config.actor.model
+
+
+def shares_trunk(config: Config) -> bool:
+    """Under LoRA neither learner changes the loaded weights, so one copy serves, unless ZeRO-3 shards it."""
+    whole_and_frozen = all(each.lora_rank and each.zero_stage < 3 for each in (config.actor, config.critic))
+    return whole_and_frozen and critic_start(config) == config.actor.model
+
+
+def load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
+    """The critic, and whether its head still scores on a reward model's own scale."""
+    start = critic_start(config)
+    found = value.detect_format(start) if start in (config.critic.model, config.reward.model) else None
+    if found is Format.EXPORTED_CRITIC:
+        return value.load_exported_critic(start, options), False
+    if found is Format.DEEPSPEED_CHAT:
+        return value.load_deepspeed_chat(start, options), True
+    if found is Format.CLASSIFIER:
+        model = value.as_value_model(load_transformer(AutoModelForSequenceClassification, start, options))
+        if model is None:
+            raise InputError(f"critic.model '{start}' is not a causal model. Leave critic.model out.")
+        return (model, True) if len(model.head.weight) == 1 else (_with_new_head(model.transformer), False)
     trunk_class = AutoModelForCausalLM if files.adapter_base(start) else AutoModel
     return _with_new_head(load_transformer(trunk_class, start, options).base_model), False
 
@@ -53,15 +57,23 @@ def _with_new_head(trunk: Any) -> ValueModel:
     return ValueModel(trunk, Head(torch.zeros(1, value.output_width(trunk.config))))
 
 
-def _reads_actor_tokens(location: str, config: Config, tokenizer: Any) -> bool:
+def _has_value_head(location: str) -> bool:
+    found = value.detect_format(location)
+    if found is not Format.CLASSIFIER:
+        return found is not Format.NO_HEAD
+    with files.loading(location), torch.device("meta"):
+        return value.is_causal(AutoModelForSequenceClassification.from_config(files.read_config(location)))
+
+
+def _reads_actor_tokens(location: str, config: Config) -> bool:
     model, actor = files.read_config(location), files.read_config(config.actor.model)
     needed = config.data.max_prompt_tokens + config.generation.max_answer_tokens
     if (files.context_length(model) or needed) < min(needed, files.context_length(actor) or needed):
         return False
-    if model.get_text_config().vocab_size < len(tokenizer):
+    ours = files.load_tokenizer(config.actor.model, config.actor.special_tokens).get_vocab()
+    if model.get_text_config().vocab_size < len(ours):
         return False
-    theirs = files.load_tokenizer(location, config.actor.special_tokens).get_vocab()
-    return tokenizer.get_vocab().items() <= theirs.items()
+    return ours.items() <= files.load_tokenizer(location, config.actor.special_tokens).get_vocab().items()
 
 
 def calibrate_head(critic: Learner, spans: Sequence[Span], ranks: Ranks) -> None:

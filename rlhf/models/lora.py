@@ -34,6 +34,14 @@ def add_adapters(model: Any, settings: LearnerConfig) -> None:
     model.eval()
 
 
+def share_frozen_weights(model: nn.Module, owner: nn.Module) -> None:
+    """Point `model` at `owner`'s copy of the weights that both loaded. They may adapt different layers."""
+    owned = {name.replace(".base_layer", ""): weight for name, weight in owner.named_parameters()}
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            weight.data = owned.get(name.replace(".base_layer", ""), weight).data
+
+
 def _adapted(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, layer) for name, layer in model.named_modules() if hasattr(layer, "lora_A"))
 

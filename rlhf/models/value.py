@@ -68,12 +68,16 @@ def output_width(config: Any) -> int:
     return int(getattr(config, "word_embed_proj_dim", None) or config.get_text_config().hidden_size)
 
 
+def is_causal(classifier: Any) -> bool:
+    head = getattr(classifier, "score", None)
+    return type(classifier.config) in MODEL_FOR_CAUSAL_LM_MAPPING and isinstance(head, nn.Linear)
+
+
 def as_value_model(classifier: Any) -> ValueModel | None:
     """None for an encoder, which has no value for a prefix."""
-    head = getattr(classifier, "score", None)
-    if type(classifier.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not isinstance(head, nn.Linear):
+    if not is_causal(classifier):
         return None
-    return ValueModel(classifier.base_model, Head(head.weight, head.bias))
+    return ValueModel(classifier.base_model, Head(classifier.score.weight, classifier.score.bias))
 
 
 def load_exported_critic(location: str, options: LoadOptions) -> ValueModel:

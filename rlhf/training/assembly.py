@@ -13,7 +13,8 @@ from rlhf.errors import InputError
 from rlhf.guards.findings import Event
 from rlhf.models import files
 from rlhf.models.actor import LanguageModel, make_trainable
-from rlhf.models.critic import calibrate_head, load_critic
+from rlhf.models.critic import calibrate_head, load_critic, shares_trunk
+from rlhf.models.lora import share_frozen_weights
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.training.baseline import Baseline, measure_baseline
 from rlhf.training.observer import Observer
@@ -43,9 +44,11 @@ def load_models(config: Config, engine: Engine, observer: Observer) -> Loaded:
     parts = load_parts(config, engine, observer.note, place_actor)
     config, tokenizer = parts.config, parts.vocabulary.tokenizer
     options = learner_options(config, engine, config.critic.lora_rank)
-    module, needs_calibration = engine.ranks.together(lambda: load_critic(config, tokenizer, options))
+    module, needs_calibration = engine.ranks.together(lambda: load_critic(config, options))
     torch.manual_seed(config.seed)
     make_trainable(module, config.critic)
+    if shares_trunk(config):
+        share_frozen_weights(module.transformer, parts.actor.module.transformer.base_model)
     critic = engine.learner(module, config.critic)
     pretraining = None
     if config.pretrain.path:
@@ -62,6 +65,9 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     step = checkpoints.newest_whole(observer.note) if resume else None
     state = None if step is None else checkpoints.state(step)
     if state:
+        if "lora_rank" not in config.critic.model_fields_set:
+            critic = config.critic.model_copy(update={"lora_rank": state["origin"]["critic.lora_rank"]})
+            config = config.model_copy(update={"critic": critic})
         _refuse_changes(state["origin"], _settings_that_must_hold(config))
     elif resume:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")

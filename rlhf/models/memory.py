@@ -1,0 +1,276 @@
+"""What a run needs of a device and of the disk, worked out from the models' configs with no weight loaded."""
+
+import weakref
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModel, AutoModelForCausalLM
+
+from rlhf.config import Config
+from rlhf.config.schema import LearnerConfig
+from rlhf.models import files
+from rlhf.models.attention import PACKED, supports_packing
+from rlhf.models.batch import Span, packed_batch, padded_batch
+from rlhf.models.critic import critic_start, shares_trunk
+from rlhf.models.layers import recompute_layers
+from rlhf.models.lora import add_adapters
+
+GB = 1e9
+# The sizes that the engines and the sampler work in.
+_MICRO_BATCH_TOKENS = {True: 384, False: 4096}  # on a CPU, and on a GPU
+_LOG_SOFTMAX_ELEMENTS = {True: 2**21, False: 2**26}
+_PROBE_ROWS = 32
+_ZERO_BUCKET_ELEMENTS = 50_000_000
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Tensors on one rank, as torch.cuda.max_memory_allocated counts them."""
+
+    peak_gb: float
+    """Weights and optimizer, with the larger of sampling and an update (gradients and activations)."""
+    weights_gb: float
+    optimizer_gb: float
+    gradients_gb: float
+    activations_gb: float
+    sampling_gb: float
+    checkpoint_gb: float
+    export_gb: float
+    """Actor, critic and EMA together."""
+
+
+@dataclass(frozen=True)
+class _Model:
+    location: str
+    has_logits: bool = False
+    lora_rank: int = 0
+    lora_modules: str | None = None
+
+    def build(self, dtype: torch.dtype, fast_path: bool = False) -> Any:
+        shape = files.read_config(self.location)
+        attention = {"attn_implementation": PACKED} if fast_path and supports_packing(shape) else {}
+        with files.loading(self.location), torch.device("meta"):
+            auto_class: Any = AutoModelForCausalLM if self.has_logits else AutoModel
+            module = auto_class.from_config(shape, dtype=dtype, **attention).eval()
+            if self.lora_rank:
+                add_adapters(module, LearnerConfig(lora_rank=self.lora_rank, lora_modules=self.lora_modules))
+        return module
+
+    def count(self) -> tuple[int, int, int]:
+        """Weights: those that are trained, those of the loaded model, and those in its embedding tables."""
+        module = self.build(torch.float32)
+        trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+        loaded = sum(weight.numel() for name, weight in module.named_parameters() if "lora_" not in name)
+        tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
+        return trained, loaded, sum(table.numel() for table in tables)
+
+
+def _learners(config: Config) -> tuple[_Model, _Model]:
+    return (
+        _Model(config.actor.model, True, config.actor.lora_rank, config.actor.lora_modules),
+        _Model(critic_start(config), False, config.critic.lora_rank, config.critic.lora_modules),
+    )
+
+
+def estimate_disk(config: Config) -> tuple[float, float, float]:
+    """GB for a checkpoint, for the exports that every run makes, and for one more export of the actor."""
+    (actor_trained, actor, _), (critic_trained, critic, _) = (model.count() for model in _learners(config))
+    saved = (3 + config.actor.ema) * actor_trained + 3 * critic_trained
+    return 4 * saved / GB, 4 * ((1 + config.actor.ema) * actor + critic) / GB, 4 * actor / GB
+
+
+def estimate_memory(
+    config: Config, dtype: torch.dtype, device_type: str, ranks: int, longest_prompt: int
+) -> MemoryEstimate:
+    """For the worst step: every prompt is the longest, and every answer runs to the limit."""
+    on_cpu, size, train = device_type == "cpu", dtype.itemsize, config.train
+    answer = config.generation.max_answer_tokens
+    length = longest_prompt + answer
+    budget = train.micro_batch_tokens or _MICRO_BATCH_TOKENS[on_cpu]
+    answers = -(-train.batch_size // (ranks * config.ppo.minibatches))
+    rows = max(1, min(answers, budget // length))
+    actor, critic = _learners(config)
+
+    weights = optimizer = gradients = lasting = activations = sampling = 0.0
+    # The critic's pass comes first, and its gradients wait for the actor's.
+    for model, settings in ((critic, config.critic), (actor, config.actor)):
+        trained, loaded, _ = model.count()
+        stage = settings.zero_stage if ranks > 1 else 0
+        frozen = loaded if model.lora_rank and (model is actor or not shares_trunk(config)) else 0
+        states = 4 * trained * (2 + (model is actor and config.actor.ema))
+        in_place = on_cpu and size == 4 and train.fast_path and not stage
+        pretrains = model is actor and bool(config.pretrain.path)
+        accumulates = answers > rows or pretrains or in_place or stage > 0
+        shape = _Pass(rows, length, length if pretrains else answer, accumulates, in_place, stage > 0)
+        needed = _trace(model, shape, dtype, on_cpu, train.fast_path, settings.gradient_checkpointing)
+        if stage:
+            weights += size * (trained + frozen) / (ranks if stage == 3 else 1)
+            weights += size * min(_ZERO_BUCKET_ELEMENTS, 2 * trained) * (stage > 1)
+            shard = 0 if settings.offload_optimizer else 1 / ranks
+            optimizer += (4 * trained + states) * shard
+            own = size * trained * (1 if stage == 1 else shard)
+            needed = max(needed, 4 * trained * shard)  # the step makes an fp32 gradient
+            needed += 2 * size * min(_ZERO_BUCKET_ELEMENTS, loaded) * (stage == 3)
+            sampling = size * loaded * (stage == 3 and bool(train.gather_for_rollout))
+        else:
+            weights += 4 * trained + size * frozen
+            optimizer += states
+            own = 4 * trained
+            sampling = size * trained * (size < 4)  # autocast's copies
+        lasting += own * in_place
+        gradients += own
+        activations = max(activations - own, needed)
+
+    held, visiting = _frozen_bytes(config, size, ranks)
+    weights += held
+    sampling = max(sampling, visiting) + _decoding_bytes(config, size, ranks, length, budget)
+    peak = weights + optimizer + max(gradients + activations, lasting + sampling)
+    parts = (peak, weights, optimizer, gradients, activations, sampling)
+    return MemoryEstimate(*(part / GB for part in parts), *estimate_disk(config)[:2])
+
+
+def _frozen_bytes(config: Config, size: int, ranks: int) -> tuple[float, float]:
+    """Of the reference and reward models: those that stay on the device, and the largest that visits it."""
+    models = [
+        (size * _Model(source.model).count()[1], config.critic.zero_stage, config.reward.offload)
+        for source in config.reward.sources
+        if source.model
+    ]
+    reference = config.reference.model or config.actor.model
+    if not config.actor.lora_rank or reference != config.actor.model:
+        _, loaded, tables = _Model(reference, True).count()
+        fp32_tables = 0 if config.actor.zero_stage and ranks > 1 else (4 - size) * tables
+        models.append((size * loaded + fp32_tables, config.actor.zero_stage, config.reference.offload))
+    shares = [(whole / (ranks if stage == 3 else 1), offload) for whole, stage, offload in models]
+    return (
+        sum(share for share, offload in shares if not offload),
+        max((share for share, offload in shares if offload), default=0),
+    )
+
+
+def _decoding_bytes(config: Config, size: int, ranks: int, length: int, budget: int) -> float:
+    """The KV cache, with a layer's work on the prompts or the copies that a draw makes of the logits."""
+    whole = files.read_config(config.actor.model)
+    shape, generation = whole.get_text_config(), config.generation
+    probe = max(config.guards.probe_answers, config.eval.answers)
+    rows = max(config.train.batch_size / ranks, min(_PROBE_ROWS, probe / ranks))
+    heads = getattr(shape, "num_attention_heads", 0)  # a recurrent model has none
+    head_width = getattr(shape, "head_dim", None) or shape.hidden_size / max(1, heads)
+    width = (getattr(shape, "num_key_value_heads", None) or heads) * head_width
+    cache = rows * length * shape.num_hidden_layers * 2 * width * size
+    prompts = rows * (length - generation.max_answer_tokens)
+    if config.train.fast_path and supports_packing(whole):
+        prompts = min(prompts, budget)
+    truncated = generation.top_k > 0 or generation.top_p < 1
+    kept = truncated * rows * generation.max_answer_tokens * shape.vocab_size / 8
+    return cache + kept + max(prompts * shape.hidden_size * 16 * size, rows * shape.vocab_size * 32)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    rows: int
+    length: int
+    read: int
+    """Positions of each row that get logits."""
+    accumulates: bool
+    """The gradients exist before it starts."""
+    in_place: bool
+    """Each weight's gradient is added where it lies, as on the CPU's fast path."""
+    zero: bool
+    """Weights are held in the compute type, with no autocast."""
+
+
+@lru_cache(maxsize=16)
+def _trace(
+    model: _Model, shape: _Pass, dtype: torch.dtype, on_cpu: bool, fast_path: bool, recompute: bool
+) -> float:
+    """The most bytes, besides weights and gradients, in a forward and backward pass over fake tensors."""
+    module = model.build(dtype if shape.zero or model.lora_rank else torch.float32, fast_path)
+    if recompute:
+        recompute_layers(module)
+    autocast = dtype != torch.float32 and not shape.zero
+    with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+        trained = _fill_with_fakes(module, dtype if shape.zero else torch.float32)
+        for weight in trained if shape.accumulates else ():
+            weight.grad = torch.empty_like(weight)
+        for layer in module.modules():
+            if autocast and not on_cpu and isinstance(layer, nn.LayerNorm):
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())  # as CUDA's autocast
+        unseen = {size for w in trained if shape.in_place for size in (w.shape, w.shape[::-1])}
+        try:
+            with _Tally(module, unseen) as tally:
+                with torch.autocast("cpu", dtype if autocast else None, enabled=autocast):
+                    output = _forward(module, model.has_logits, shape)
+                chunks = output.split(max(1, _LOG_SOFTMAX_ELEMENTS[on_cpu] // output.shape[1]))
+                loss = torch.stack([checkpoint(_read, chunk, use_reentrant=False) for chunk in chunks]).sum()
+                del output, chunks
+                loss.backward()
+        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+            # Routing to experts depends on values, so such a model gets what dense layers typically take.
+            text = module.config.get_text_config()
+            layers = 2 if recompute else text.num_hidden_layers
+            logits = 3 * shape.read * text.vocab_size * model.has_logits
+            return shape.rows * (shape.length * layers * text.hidden_size * 40 + logits) * dtype.itemsize
+    return tally.peak - (0 if shape.accumulates else sum(weight.nbytes for weight in trained))
+
+
+def _fill_with_fakes(module: nn.Module, trained_dtype: torch.dtype) -> list[nn.Parameter]:
+    """Autocast ignores the meta device. Returns the weights that are trained."""
+    fakes = {
+        weight: nn.Parameter(
+            torch.empty(weight.shape, dtype=trained_dtype if weight.requires_grad else weight.dtype),
+            weight.requires_grad,
+        )
+        for weight in module.parameters()
+    }
+    for layer in module.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            setattr(layer, name, fakes[weight])
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+    return [weight for weight in fakes.values() if weight.requires_grad]
+
+
+def _forward(module: Any, has_logits: bool, shape: _Pass) -> Tensor:
+    cpu = torch.device("cpu")
+    if module.config._attn_implementation == PACKED:  # its memory does not depend on where sequences end
+        batch = packed_batch([Span([0] * shape.rows * shape.length, 0)], cpu)
+    else:
+        batch = padded_batch([Span([0] * shape.length, 0)] * shape.rows, cpu)
+    hidden = module.base_model(**batch.inputs).last_hidden_state.flatten(0, 1)[: shape.rows * shape.read]
+    return module.get_output_embeddings()(hidden) if has_logits else hidden.sum(1, keepdim=True)
+
+
+def _read(logits: Tensor) -> Tensor:
+    return logits.float().log_softmax(-1)[:, 0].sum()
+
+
+class _Tally(TorchDispatchMode):
+    """Follows the bytes of every tensor that is made, until it is freed."""
+
+    def __init__(self, module: nn.Module, unseen_shapes: set[Any]) -> None:
+        super().__init__()
+        held = [tensor for weight in module.parameters() for tensor in (weight, weight.grad)]
+        self._bytes = {id(tensor.untyped_storage()): 0 for tensor in held if tensor is not None}
+        self._unseen_shapes = unseen_shapes
+        self._now = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in self._bytes:
+                self._bytes[id(storage)] = 0 if tensor.shape in self._unseen_shapes else storage.nbytes()
+                self._now += self._bytes[id(storage)]
+                weakref.finalize(storage, self._free, id(storage))
+        self.peak = max(self.peak, self._now)
+        return result
+
+    def _free(self, key: int) -> None:
+        self._now -= self._bytes.pop(key)
