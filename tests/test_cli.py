@@ -11,8 +11,8 @@ from rlhf.cli.commands import app
 from rlhf.cli.progress import TerminalObserver
 from rlhf.cli.tables import quote
 from rlhf.config import load_config
+from rlhf.engine.device import Device
 from rlhf.engine.start import choose_dtype
-from rlhf.guards.precision import Device
 from tests.helpers import ROOT, config_file, function, rlhf_command, rows, run
 
 

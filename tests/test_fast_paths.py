@@ -166,7 +166,7 @@ def test_the_cpus_product_equals_the_plain_one(world, tmp_path, family, count):
 @pytest.mark.parametrize("role", ["actor", "critic"])
 @pytest.mark.parametrize("family", CAUSAL)
 def test_gradients_summed_in_place_equal_autograds(world, tmp_path, monkeypatch, family, role, options):
-    monkeypatch.setattr("rlhf.engine.linear._LARGE_WEIGHT", 0)
+    monkeypatch.setattr("rlhf.engine.cpu.linear._LARGE_WEIGHT", 0)
     plain, settings = tiny_model(world, tmp_path, family), LearnerConfig(**options)
     ours = load_language_model(str(tmp_path), LoadOptions())
     if role == "critic":
@@ -283,7 +283,7 @@ def test_a_fault_in_the_kv_cache_shows_in_logprob_mismatch(world, tmp_path, monk
 def test_kernels_for_ever_new_lengths_do_not_pile_up():
     program = """
 import os, psutil, torch
-from rlhf.engine.linear import speed_up_linear_layers
+from rlhf.engine.cpu.linear import speed_up_linear_layers
 for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.pop(cache, None)
 layer = torch.nn.Linear(384, 384).requires_grad_(False)

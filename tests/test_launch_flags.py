@@ -244,6 +244,7 @@ def test_main_trains_on_every_rank_and_speaks_on_the_first(monkeypatch, capsys, 
     monkeypatch.setitem(sys.modules, "rlhf.cli.training", training)
     monkeypatch.setattr(deepspeed_chat, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("LOCAL_RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", "4")
     for flags, status in [(["--deepspeed", "--data_path", "a", "--resume"], 3), (["--seed", "x"], 2)]:
         monkeypatch.setattr(sys, "argv", ["main.py", *MODELS, *flags])

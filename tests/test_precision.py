@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from rlhf.guards.precision import Device, describe_device, precision_findings
+from rlhf.engine.device import Device, describe_device
+from rlhf.guards.precision import precision_findings
 
 V100 = Device("cuda", "Tesla V100", (7, 0))
 T4 = Device("cuda", "Tesla T4", (7, 5))

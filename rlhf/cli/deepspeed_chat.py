@@ -1,7 +1,6 @@
 """Turns DeepSpeed-Chat's step 3 flags into a config, and trains with it. Translating imports no torch."""
 
 import math
-import os
 import sys
 import time
 from argparse import Namespace
@@ -12,22 +11,23 @@ from typing import Any
 from rlhf.cli.deepspeed_chat_flags import ROLES, CommandLine, parse
 from rlhf.cli.deepspeed_chat_notes import notes_on
 from rlhf.config import Config, with_overrides
+from rlhf.core.launcher import Launch, find_launch
 from rlhf.errors import InputError
 
 END_OF_TEXT = "<|endoftext|>"
 
 
 def main() -> None:
-    is_first_rank = int(os.environ.get("RANK", "0")) == 0
+    launch = find_launch() or Launch()
     try:
-        config, notes, resume = translate(sys.argv[1:], int(os.environ.get("WORLD_SIZE", "1")))
+        config, notes, resume = translate(sys.argv[1:], launch.size)
     except InputError as error:
-        if is_first_rank:
+        if launch.rank == 0:
             print(error, file=sys.stderr)
         else:
             time.sleep(2)  # the launcher kills every rank once one exits, so let the first one speak
         sys.exit(2)
-    if is_first_rank:
+    if launch.rank == 0:
         for note in notes:
             print(note, file=sys.stderr)
 

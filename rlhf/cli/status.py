@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from rlhf.core.launcher import is_main_rank
 from rlhf.errors import InputError, first_line
 from rlhf.report.terminal import printable
 
@@ -14,10 +15,6 @@ _LESS_MEMORY = (
     "Lower train.micro_batch_tokens or train.batch_size, set lora_rank or gradient_checkpointing, "
     "or use a higher zero_stage on more GPUs."
 )
-
-
-def is_main_rank() -> bool:
-    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def exit_status(command: Callable[[], int]) -> int:
@@ -29,13 +26,12 @@ def exit_status(command: Callable[[], int]) -> int:
         if type(error).__name__ != "OutOfMemoryError":  # by name, since torch may not be imported
             raise
         print(f"error: {first_line(error)}\n{_LESS_MEMORY}", file=sys.stderr)
-        status = BAD_INPUT
-    except KeyboardInterrupt:
-        status = _fail("Interrupted.", INTERRUPTED)
+        status, sys.last_value = BAD_INPUT, error  # marks a crash, so that the exit waits for no other rank
+    except KeyboardInterrupt as error:
+        status, sys.last_value = _fail("Interrupted.", INTERRUPTED), error
     if status and not is_main_rank():
-        time.sleep(
-            3
-        )  # a launcher kills every rank once one has failed, and the main one may still be printing
+        # A launcher kills every rank once one has failed, and the main one may still be printing.
+        time.sleep(3)
     return status
 
 

@@ -4,9 +4,10 @@ from contextlib import closing
 
 from rich.console import Console
 
-from rlhf.cli.status import exit_status, is_main_rank, quieten_libraries
+from rlhf.cli.status import exit_status, quieten_libraries
 from rlhf.cli.tables import print_evaluation
 from rlhf.config import Config
+from rlhf.core.launcher import is_main_rank
 
 
 def run_training(config: Config, resume: bool) -> int:

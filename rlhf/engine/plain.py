@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig, TrainConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
-from rlhf.engine.gradients import GradientBlock
-from rlhf.engine.linear import speed_up_linear_layers
+from rlhf.engine.cpu.gradients import GradientBlock
+from rlhf.engine.cpu.linear import speed_up_linear_layers
 from rlhf.engine.optimizer import AdamW, LossScale, Update
 from rlhf.engine.ranks import Ranks
 

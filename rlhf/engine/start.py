@@ -1,25 +1,30 @@
 """Chooses the engine, the device and the compute type."""
 
+import atexit
+import logging
 import os
+import sys
 from datetime import timedelta
+from importlib.util import find_spec
 
 import torch
 
 from rlhf.config import Config
+from rlhf.core.launcher import Launch, find_launch, rendezvous
 from rlhf.engine.base import Engine
-from rlhf.engine.heap import keep_freed_memory
+from rlhf.engine.cpu.heap import keep_freed_memory
+from rlhf.engine.device import Device, describe_device, require_kernels, unused_gpu_warning
 from rlhf.engine.plain import PlainEngine
 from rlhf.engine.ranks import Ranks
 from rlhf.errors import InputError
-from rlhf.guards.precision import Device, describe_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def start_engine(config: Config) -> tuple[Engine, list[str]]:
-    """DeepSpeed under a launcher, else plain torch. The notes say what was corrected."""
-    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return _start_deepspeed(config)
+    """DeepSpeed under a launcher, else plain torch. The notes say what runs, and what was corrected."""
+    if launch := find_launch():
+        return _start_deepspeed(config, launch)
     engine, notes = plain_engine(config)
     if config.actor.zero_stage or config.critic.zero_stage:
         notes.append("zero_stage has no effect in one process: start with `deepspeed --module rlhf train`.")
@@ -28,10 +33,10 @@ def start_engine(config: Config) -> tuple[Engine, list[str]]:
 
 def plain_engine(config: Config) -> tuple[Engine, list[str]]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype, notes = choose_dtype(config.train.dtype, describe_device(device), device.type != "cpu")
+    dtype, notes = _prepare(config, device, device.type != "cpu", "one process")
     if device.type == "cpu" and config.train.fast_path:
         keep_freed_memory()
-    return PlainEngine(config.train, device, DTYPES[dtype]), notes
+    return PlainEngine(config.train, device, dtype), notes
 
 
 def choose_dtype(wanted: str, device: Device, supports_fp16: bool) -> tuple[str, list[str]]:
@@ -44,7 +49,19 @@ def choose_dtype(wanted: str, device: Device, supports_fp16: bool) -> tuple[str,
     return wanted, []
 
 
-def _start_deepspeed(config: Config) -> tuple[Engine, list[str]]:
+def _prepare(
+    config: Config, device: torch.device, supports_fp16: bool, processes: str
+) -> tuple[torch.dtype, list[str]]:
+    described = describe_device(device)
+    require_kernels(described, torch.cuda.get_arch_list())
+    if device.type == "cpu" and (warning := unused_gpu_warning()):
+        logging.getLogger("rlhf").warning(warning)  # unlike a note, it shows in a caller's program too
+    dtype, notes = choose_dtype(config.train.dtype, described, supports_fp16)
+    where = "the CPU" if device.type == "cpu" else described
+    return DTYPES[dtype], [*notes, f"Running on {where} in {dtype}, {processes}."]
+
+
+def _start_deepspeed(config: Config, launch: Launch) -> tuple[Engine, list[str]]:
     try:
         import deepspeed
     except ImportError:
@@ -53,11 +70,23 @@ def _start_deepspeed(config: Config) -> tuple[Engine, list[str]]:
         ) from None
     from rlhf.engine.zero import DeepSpeedEngine
 
+    os.environ.update(rendezvous(launch))
     accelerator = deepspeed.get_accelerator()
     device = torch.device("cpu")
     if accelerator.device_name() != "cpu":
+        # A scheduler may show each rank only its own card.
+        os.environ["LOCAL_RANK"] = str(launch.local_rank if accelerator.device_count() > 1 else 0)
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
         device = torch.device(accelerator.current_device_name())
+    processes = f"{launch.size} DeepSpeed rank{'s' * (launch.size > 1)}"
+    dtype, notes = _prepare(config, device, bool(accelerator.is_fp16_supported()), processes)
+    if not torch.distributed.is_initialized():  # else the group is the caller's, or an earlier run's
+        if "MASTER_ADDR" not in os.environ and not find_spec("mpi4py"):
+            raise InputError(
+                "Ranks on several nodes need the first node's address. Pass MASTER_ADDR to every rank, as "
+                "with a line MASTER_ADDR=HOST in .deepspeed_env, or let MPI find it: pip install mpi4py"
+            )
+        atexit.register(_destroy_group)
     # Ranks wait for one another through a reward's retries and the writing of a checkpoint.
     deepspeed.init_distributed(timeout=timedelta(hours=2))
     ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
@@ -66,9 +95,14 @@ def _start_deepspeed(config: Config) -> tuple[Engine, list[str]]:
             f"train.batch_size is {config.train.batch_size}, over all ranks, and there are {ranks.size} "
             "ranks. Give each at least one answer."
         )
-    dtype, notes = choose_dtype(
-        config.train.dtype, describe_device(device), bool(accelerator.is_fp16_supported())
-    )
     if any(model.offload_optimizer and not model.zero_stage for model in (config.actor, config.critic)):
         notes.append("offload_optimizer has no effect at ZeRO stage 0: use stage 1, 2 or 3.")
-    return DeepSpeedEngine(config.train, device, DTYPES[dtype], ranks), notes
+    return DeepSpeedEngine(config.train, device, dtype, ranks), notes
+
+
+def _destroy_group() -> None:
+    """Not after a crash: NCCL may wait for the other ranks, which the launcher ends only after this one."""
+    if torch.distributed.is_initialized() and not hasattr(sys, "last_value"):
+        from deepspeed import comm
+
+        comm.destroy_process_group()

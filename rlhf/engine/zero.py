@@ -1,7 +1,7 @@
 """DeepSpeed, for several ranks. Imported only under its launcher."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,11 +13,9 @@ from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
-from rlhf.engine.gathering import fits_when_gathered, gathered
+from rlhf.engine.gathering import BUCKET_ELEMENTS, buckets, fits_when_gathered, gathered, whole
 from rlhf.engine.optimizer import AdamW, Update
 from rlhf.engine.plain import PlainEngine, PlainLearner, magnitudes
-
-_BUCKET_ELEMENTS = 50_000_000
 
 
 @dataclass
@@ -34,13 +32,13 @@ class DeepSpeedEngine(PlainEngine):
     def start(
         self, module: nn.Module, stage: int, optimizer: AdamW | None, offload: str | None = None
     ) -> Any:
-        bucket = min(_BUCKET_ELEMENTS, 2 * sum(weight.numel() for weight in module.parameters()))
+        bucket = min(BUCKET_ELEMENTS, 2 * sum(weight.numel() for weight in module.parameters()))
         zero: dict[str, Any] = {
             "stage": stage,
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
             "stage3_param_persistence_threshold": 10_000,
-            "stage3_max_live_parameters": _BUCKET_ELEMENTS,
+            "stage3_max_live_parameters": BUCKET_ELEMENTS,
             "memory_efficient_linear": True,  # else autograd holds every gathered weight until backward
         }
         if offload:
@@ -82,7 +80,7 @@ class ReplicatedLearner(PlainLearner):
         super().backward(loss * self.engine.ranks.size)
 
     def step(self, learning_rate: float) -> float:
-        self._deepspeed.buffered_allreduce_fallback(elements_per_buffer=_BUCKET_ELEMENTS)
+        self._deepspeed.buffered_allreduce_fallback(elements_per_buffer=BUCKET_ELEMENTS)
         return super().step(learning_rate)
 
 
@@ -117,7 +115,7 @@ class ZeroModel:
         self._release()
         self._whole = gather or self._stage < 3
         try:
-            with torch.no_grad(), gathered(self.module, enabled=gather):
+            with torch.no_grad(), whole(self.module) if gather else nullcontext():
                 yield
         finally:
             self._whole = False
@@ -150,7 +148,12 @@ class ZeroLearner(ZeroModel):
         self.fields = (WEIGHT, *self._optimizer.fields)
         self.updates = 0
         offload = "offload_optimizer" if settings.offload_optimizer else None
+        rounds = engine.dtype != torch.float32
+        exact = {name: weight.data for name, weight in self._weights.items() if rounds}
         super().__init__(engine, module, settings.zero_stage, self._optimizer, offload)
+        # DeepSpeed makes its master copy from the 16-bit weights. The EMA starts from that copy, below.
+        for name in list(exact):
+            self.write(name, WEIGHT, engine.ranks.broadcast(exact.pop(name).to(self.device, torch.float32)))
         # ZeRO scatters gradients as they appear, so they are measured on their way there.
         self._peaks = torch.zeros(len(self._weights), device=self.device)
         for index, weight in enumerate(self._weights.values()):
@@ -205,11 +208,11 @@ class ZeroLearner(ZeroModel):
 
     def frozen_tensors(self) -> Iterator[tuple[str, Tensor]]:
         self._release()
-        for name, weight in self.module.named_parameters():
-            if not weight.requires_grad:
-                with deepspeed.zero.GatheredParameters(weight):
-                    whole = weight.detach().clone()
-                yield name, whole
+        names = {weight: name for name, weight in self.module.named_parameters() if not weight.requires_grad}
+        for bucket in buckets(names):
+            with gathered(bucket if self._stage == 3 else []):
+                wholes = [(names[weight], weight.data) for weight in bucket]
+            yield from wholes
 
     def _write_shard(self, weight: Any, field: str, value: Tensor) -> None:
         """DeepSpeed's own setter fails on a tensor that does not divide evenly among the ranks."""

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from rlhf.engine.device import describe_device
 from rlhf.guards.findings import Finding, Kind
 from rlhf.guards.losses import EPISODE_GAP, TRAINING_SPIKE_FACTOR, LossWatch
-from rlhf.guards.precision import describe_device, precision_findings
+from rlhf.guards.precision import precision_findings
 
 logger = logging.getLogger(__name__)
 

@@ -1,53 +1,15 @@
 """Number formats that kill a run, and can be seen before its first step."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rlhf.guards.findings import Finding
 
 if TYPE_CHECKING:
-    import torch
-
-BF16_CAPABILITY = (8, 0)
-INT8_CAPABILITY = (7, 5)
-
-
-@dataclass(frozen=True)
-class Device:
-    kind: str
-    """As in `torch.device.type`."""
-    name: str = ""
-    capability: tuple[int, int] | None = None
-    """NVIDIA's compute capability; None on other hardware."""
-
-    @property
-    def supports_bf16(self) -> bool:
-        return self.capability is None or self.capability >= BF16_CAPABILITY
-
-    @property
-    def supports_int8(self) -> bool:
-        return self.capability is None or self.capability >= INT8_CAPABILITY
-
-    def __str__(self) -> str:
-        label = self.name or f"this {self.kind} device"
-        if self.capability is None:
-            return label
-        return f"{label} (compute capability {self.capability[0]}.{self.capability[1]})"
-
-
-def describe_device(torch_device: "torch.device | str") -> Device:
-    import torch
-
-    device = torch.device(torch_device)
-    if device.type != "cuda":
-        return Device(device.type)
-    # ROCm also calls itself cuda, but numbers its cards another way.
-    capability = None if torch.version.hip else torch.cuda.get_device_capability(device)
-    return Device("cuda", torch.cuda.get_device_name(device), capability)
+    from rlhf.engine.device import Device
 
 
 def precision_findings(
-    device: Device, *, compute: str, trainable: set[str], master_copy: bool, int8: bool
+    device: "Device", *, compute: str, trainable: set[str], master_copy: bool, int8: bool
 ) -> list[Finding]:
     """`compute` and `trainable` name types as "fp32", "bf16" or "fp16"."""
     messages = []

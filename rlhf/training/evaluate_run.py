@@ -27,7 +27,9 @@ def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Ob
     config.actor.model, config.actor.lora_rank = str(run_dir / "actor"), 0
     # Greedy decoding would hide the distribution that the actor has learned.
     config.generation.temperature = config.generation.temperature or 1.0
-    engine, _ = plain_engine(config)
+    engine, notes = plain_engine(config)
+    for note in notes:
+        observer.note(note)
     parts = load_parts(config, engine, observer.note, partial(engine.frozen, shard=False, offload=False))
     seed_user_code(config.seed, 0, 0)
     evaluator = Evaluator(parts, answers)

@@ -34,6 +34,14 @@ OFFLOAD = (
     "reference.offload=true",
     "reward.offload=true",
 )
+STILL = (
+    "train.dtype=bf16",
+    "train.steps=1",
+    "actor.ema=true",
+    "actor.learning_rate=0",
+    "critic.learning_rate=0",
+    "reward.calibrate=false",
+)
 SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
 
 
@@ -76,6 +84,8 @@ def scenarios(world, out):
     )
     yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
     yield "bf16", lambda name: rlhf.train(config(name, *stages(3, 0), "train.dtype=bf16"))
+    for actor, critic in ((1, 2), (3, 3)):
+        yield f"still{actor}", lambda name, b=(actor, critic): rlhf.train(config(name, *STILL, *stages(*b)))
     yield "nan_reward", lambda name: rlhf.train(config(name, *stages(3), function("nan_on_rank_one")))
     yield (
         "raises",

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -73,6 +74,18 @@ def test_lora_recomputation_offload_and_pretraining_match_the_plain_engine(world
 def test_bf16_trains_and_exports_fp32(out):
     assert [row["applied"] for row in rows(out / "bf16")] == [True] * 3
     assert str(AutoModelForCausalLM.from_pretrained(out / "bf16" / "actor").dtype) == "torch.float32"
+
+
+@pytest.mark.parametrize("name", ["still1", "still3"])
+def test_in_16_bits_a_learning_rate_of_zero_exports_the_start(world, out, name):
+    assert rows(out / name)[0]["applied"]
+    for model in ("actor", "actor_ema"):
+        assert weight_gap(out / name / model, world / "actor") == 0
+    start = {
+        key.partition(".")[2]: w for key, w in torch.load(world / "reward" / "pytorch_model.bin").items()
+    }
+    critic = load_file(out / name / "critic" / "model.safetensors")
+    assert all(weight.equal(start[key]) for key, weight in critic.items())
 
 
 def test_a_rank_with_only_nan_rewards_still_takes_part(out):

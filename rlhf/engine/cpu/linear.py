@@ -1,26 +1,23 @@
 """Faster linear layers for a CPU in fp32: oneDNN's product, and weight gradients summed in place."""
 
 import os
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.engine.gradients import GradientBlock
+from rlhf.engine.cpu.gradients import GradientBlock
 
 _LARGE_WEIGHT = 2**16
 """With fewer elements, the detour through Python costs more than it saves."""
-_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
 
 
 def speed_up_linear_layers(module: nn.Module, gradients: GradientBlock | None) -> None:
     """`gradients` is None for a frozen module."""
     # oneDNN and torch's wrapper each keep 1,024 kernels of about 1 MB, and every packed length is a new one.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "32")
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
     for layer in module.modules():
         # A subclass may compute something else.
         if type(layer) is nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
@@ -36,9 +33,20 @@ def _forward(layer: nn.Linear, gradients: GradientBlock | None, input: Tensor) -
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """For fp32 torch calls MKL, which is slower on a micro-batch's few rows."""
-    if _HAS_ONEDNN and input.ndim > 1 and input.numel():
+    if input.ndim > 1 and input.numel() and _has_onednn():
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return nn.functional.linear(input, weight, bias)
+
+
+@cache
+def _has_onednn() -> bool:
+    """The operator is private, so another torch may lack it or take other arguments."""
+    one = torch.ones(1, 1, dtype=torch.float32)
+    try:
+        torch.ops.mkldnn._linear_pointwise(one, one, None, "none", [], "")
+    except (AttributeError, RuntimeError):
+        return False
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 class _Linear(torch.autograd.Function):

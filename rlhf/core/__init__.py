@@ -1,0 +1,1 @@
+"""The few records and errors that every part shares."""

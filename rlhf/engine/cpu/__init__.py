@@ -1,0 +1,1 @@
+"""Tuning for plain torch on a CPU."""
