@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
+from rlhf.engine.cpu.heap import return_freed_memory
 from rlhf.engine.gathering import BUCKET_ELEMENTS, buckets, fits_when_gathered, gathered, whole
 from rlhf.engine.optimizer import AdamW, Update
 from rlhf.engine.plain import PlainEngine, PlainLearner, magnitudes
@@ -64,6 +65,7 @@ class DeepSpeedEngine(PlainEngine):
             deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=self.dtype)
         wrapped = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         module.eval()
+        return_freed_memory()
         return wrapped
 
 
@@ -120,6 +122,8 @@ class ZeroModel:
         finally:
             self._whole = False
         self._release()
+        if gather and self.device.type == "cpu":
+            return_freed_memory()
 
     def in_step(self, count: int) -> int:
         return count if self._whole else self.engine.ranks.most(count, self.device)

@@ -1,4 +1,4 @@
-"""Has the C library reuse the memory of CPU tensors, as a GPU's caching allocator does."""
+"""Tells the C library when to keep the memory of freed CPU tensors, and when to give it back."""
 
 import ctypes
 import os
@@ -20,3 +20,9 @@ def keep_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     if mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP):
         mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+
+
+def return_freed_memory() -> None:
+    """Shards lie among the whole tensors that they replace, so glibc's heap cannot shrink by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
