@@ -54,16 +54,26 @@ def print_check(checked: dict[str, Any], console: Console) -> None:
         "Prompts",
         f"{prompts['train']} to train on, {prompts['held_out']} held out, up to {prompts['longest']} tokens",
     )
+    facts.add_row("Compute", f"{checked['dtype']} on {checked['device']}")
+    facts.add_row(
+        "Memory",
+        f"about {estimate['memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB in one process"
+        + f"; {estimate['rank_memory_gb']:.1f} GB on each of {estimate['ranks']} GPUs"
+        * (estimate["ranks"] > 1),
+    )
+    if (remedies := estimate["settings_to_fit"]) != []:
+        advice = f"Add {' '.join(remedies)}" if remedies else "It takes more GPUs or a smaller model"
+        facts.add_row("", f"That does not fit. {advice}", style="red")
+    facts.add_row(
+        "Disk", f"{estimate['checkpoint_gb']:.1f} GB a checkpoint, {estimate['export_gb']:.1f} GB of exports"
+    )
+    if checked["unchecked"]:
+        console.print(facts, Text(checked["unchecked"], "yellow"))
+        return
     facts.add_row(
         "Reference",
         f"{reference['answer_tokens']:.1f} content tokens, {reference['empty_share']:.0%} empty, "
         f"{reference['cutoff_share']:.0%} cut off; floor {reference['floor']}",
-    )
-    facts.add_row("Compute", f"{checked['dtype']} on {checked['device']}")
-    facts.add_row(
-        "Memory",
-        f"about {estimate['memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB in one process; "
-        f"{estimate['checkpoint_gb']:.1f} GB of disk a checkpoint",
     )
     duration = timedelta(seconds=round(estimate["run_seconds"]))
     facts.add_row("Time", f"about {estimate['step_seconds']:.1f} s a step, {duration} in all")

@@ -1,5 +1,6 @@
 """What a run needs of a device and of the disk, worked out from the models' configs with no weight loaded."""
 
+import logging
 import weakref
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,6 +29,8 @@ _MICRO_BATCH_TOKENS = {True: 384, False: 4096}  # on a CPU, and on a GPU
 _LOG_SOFTMAX_ELEMENTS = {True: 2**21, False: 2**26}
 _PROBE_ROWS = 32
 _ZERO_BUCKET_ELEMENTS = 50_000_000
+
+logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # it logs each error that it raises
 
 
 @dataclass(frozen=True)
@@ -212,8 +215,8 @@ def _trace(
                 loss = torch.stack([checkpoint(_read, chunk, use_reentrant=False) for chunk in chunks]).sum()
                 del output, chunks
                 loss.backward()
-        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
-            # Routing to experts depends on values, so such a model gets what dense layers typically take.
+        except RuntimeError:
+            # Routing to experts cannot run on fake tensors. Such a model gets what dense layers tend to take.
             text = module.config.get_text_config()
             layers = 2 if recompute else text.num_hidden_layers
             logits = 3 * shape.read * text.vocab_size * model.has_logits

@@ -1,5 +1,7 @@
 """Builds a trainer that is ready for its next step, from scratch or from a checkpoint."""
 
+import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -15,10 +17,11 @@ from rlhf.models import files
 from rlhf.models.actor import LanguageModel, make_trainable
 from rlhf.models.critic import calibrate_head, load_critic, shares_trunk
 from rlhf.models.lora import share_frozen_weights
+from rlhf.models.memory import GB, estimate_disk
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.training.baseline import Baseline, measure_baseline
 from rlhf.training.observer import Observer
-from rlhf.training.parts import Parts, learner_options, load_parts
+from rlhf.training.parts import Inputs, Parts, learner_options, load_parts, read_inputs
 from rlhf.training.probe import Probe
 from rlhf.training.recorder import Recorder
 from rlhf.training.trainer import Trainer, seed_user_code
@@ -36,13 +39,14 @@ class Loaded:
     pretraining: TextBlocks | None
 
 
-def load_models(config: Config, engine: Engine, observer: Observer) -> Loaded:
+def load_models(inputs: Inputs, engine: Engine, observer: Observer) -> Loaded:
+    config, tokenizer, _ = inputs
+
     def place_actor(module: LanguageModel) -> Learner:
         make_trainable(module, config.actor)
         return engine.learner(module, config.actor, config.actor.ema_decay if config.actor.ema else None)
 
-    parts = load_parts(config, engine, observer.note, place_actor)
-    config, tokenizer = parts.config, parts.vocabulary.tokenizer
+    parts = load_parts(inputs, engine, observer.note, place_actor)
     options = learner_options(config, engine, config.critic.lora_rank)
     module, needs_calibration = engine.ranks.together(lambda: load_critic(config, options))
     torch.manual_seed(config.seed)
@@ -72,7 +76,9 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     elif resume:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
 
-    loaded = load_models(config, engine, observer)
+    inputs = engine.ranks.together(lambda: read_inputs(config, observer.note))
+    engine.ranks.on_main(lambda: require_disk(inputs, folder))
+    loaded = load_models(inputs, engine, observer)
     parts, probe = loaded.parts, Probe(loaded.parts)
     origin = _settings_that_must_hold(config) | _contents_that_must_hold(loaded)
     if state:
@@ -95,6 +101,30 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
         trainer.recorder.decisions(warnings)
         trainer.save(verified=trainer.verdict().verified)
     return trainer
+
+
+def require_disk(inputs: Inputs, folder: Path) -> None:
+    """Refuse a run whose checkpoints and exports will not fit. What a resumed one holds gets replaced."""
+    config, train, folder = inputs.config, inputs.config.train, folder.absolute()
+    steps = train.steps
+    if train.data_passes:
+        steps = math.ceil(train.data_passes * len(inputs.prompts.train) / train.batch_size)
+    steps = min(steps, train.stop_after or steps)
+    evaluations = (steps - 1) // config.eval.every if config.eval.every and config.eval.answers else 0
+    saves = (
+        max(math.ceil(steps / config.checkpoint.every), evaluations + 1) + 1 / 3
+    )  # step 0 is weights alone
+    kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
+    checkpoint, exports, best = estimate_disk(config)
+    needed = kept * checkpoint + exports + best * bool(evaluations)
+    needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GB
+    if needed > free:
+        raise InputError(
+            f"Checkpoints ({checkpoint:.1f} GB each) and exports need {needed:.1f} GB, and {folder} has "
+            f"{free:.1f} GB free. Choose an output_dir on a larger disk, lower checkpoint.keep, "
+            "or set actor.lora_rank."
+        )
 
 
 def _calibrate(loaded: Loaded, probe: Probe, observer: Observer) -> tuple[Baseline, list[Event]]:

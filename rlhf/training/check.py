@@ -1,40 +1,132 @@
 """Everything that can be known before step 1, with no update made and nothing written."""
 
-import shutil
+import math
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import accumulate
 from typing import Any
 
 import psutil
 import torch
 
-from rlhf.config import Config
-from rlhf.engine.base import Learner, Placed
+from rlhf.config import Config, with_overrides
+from rlhf.engine.base import Engine
 from rlhf.engine.start import plain_engine
 from rlhf.errors import InputError
 from rlhf.guards.findings import Finding
 from rlhf.models.batch import read_spans
+from rlhf.models.memory import GB, estimate_memory
 from rlhf.runs.folder import choose_folder
-from rlhf.training.assembly import Loaded, load_models
+from rlhf.training.assembly import Loaded, load_models, require_disk
 from rlhf.training.baseline import Baseline, measure_baseline
 from rlhf.training.observer import Observer
+from rlhf.training.parts import Inputs, read_inputs
 from rlhf.training.probe import Probe
 from rlhf.training.rollouts import Stream, roll_out, score
 from rlhf.training.trainer import seed_user_code, total_steps
 
 _JUNK_PAIRS = 32
-_GB = 1e9
-_ACTIVATION_BYTES = 80
-"""For each token, layer and unit of width, in fp32."""
+_UNCHECKED = "The reference, the reward and the time were not checked"
 
 
 def check(config: Config, observer: Observer) -> dict[str, Any]:
     engine, corrections = plain_engine(config)
     for note in corrections:
         observer.note(note)
-    loaded = load_models(config, engine, observer)
+    inputs = read_inputs(config, observer.note)
+    try:
+        require_disk(inputs, choose_folder(config.output_dir, resume=False))
+    except InputError as error:
+        observer.note(str(error))  # the config may be about to be resumed, or run on another machine
+    estimate, prompts = _estimate(inputs, engine), inputs.prompts
+    checked: dict[str, Any] = {
+        "findings": [],
+        "prompts": {
+            "train": len(prompts.train),
+            "held_out": len(prompts.held_out),
+            "longest": prompts.longest,
+        },
+        "device": str(engine.device),
+        "dtype": str(engine.dtype).removeprefix("torch."),
+        "reference": None,
+        "reward": None,
+        "estimate": {**estimate, "step_seconds": None, "run_seconds": None},
+        "unchecked": None,
+    }
+    to_load = estimate["parts"]["weights_gb"] + estimate["parts"]["sampling_gb"]
+    free = _free_and_total_gb(engine.device)[0]
+    if to_load > free:
+        reason = f"one process needs {to_load:.1f} GB to sample from the models, and {free:.1f} GB are free"
+        return checked | {"unchecked": f"{_UNCHECKED}: {reason}."}
+    try:
+        measured, timing = _measure(load_models(inputs, engine, observer), observer)
+    except torch.OutOfMemoryError:
+        return checked | {"unchecked": f"{_UNCHECKED}: one process ran out of memory with the models."}
+    return checked | measured | {"estimate": estimate | timing}
+
+
+def _estimate(inputs: Inputs, engine: Engine) -> dict[str, Any]:
+    config, longest = inputs.config, inputs.prompts.longest
+    total = _free_and_total_gb(engine.device)[1]
+    ranks = min(max(1, torch.cuda.device_count()), config.train.batch_size)
+
+    def peak_with(overrides: list[str]) -> float:
+        changed = with_overrides(config.model_dump(), overrides)
+        return estimate_memory(changed, engine.dtype, engine.device.type, ranks, longest).peak_gb
+
+    alone = estimate_memory(config, engine.dtype, engine.device.type, 1, longest)
+    rank_gb = peak_with([]) if ranks > 1 else alone.peak_gb
+    remedies = (
+        []
+        if rank_gb <= total
+        else next(
+            (
+                tried
+                for tried in accumulate(_remedies(config, ranks, longest))
+                if peak_with(tried) < 0.9 * total
+            ),
+            None,
+        )
+    )
+    parts = asdict(alone)
+    return {
+        "memory_gb": parts.pop("peak_gb"),
+        "device_memory_gb": total,
+        "checkpoint_gb": parts.pop("checkpoint_gb"),
+        "export_gb": parts.pop("export_gb"),
+        "parts": parts,
+        "ranks": ranks,
+        "rank_memory_gb": rank_gb,
+        "settings_to_fit": remedies,
+    }
+
+
+def _remedies(config: Config, ranks: int, longest_prompt: int) -> Iterator[list[str]]:
+    """Overrides that save memory. Those that leave the result as it is come first."""
+    learners = {"actor": config.actor, "critic": config.critic}
+    one_answer = longest_prompt + config.generation.max_answer_tokens
+    if (config.train.micro_batch_tokens or math.inf) > one_answer:
+        yield [f"train.micro_batch_tokens={one_answer}"]
+    if ranks > 1:
+        yield [f"{name}.zero_stage=3" for name, own in learners.items() if own.zero_stage < 3]
+    yield [
+        f"{name}.gradient_checkpointing=true"
+        for name, own in learners.items()
+        if not own.gradient_checkpointing
+    ]
+    yield [f"{name}.lora_rank=16" for name, own in learners.items() if not own.lora_rank]
+
+
+def _free_and_total_gb(device: torch.device) -> tuple[float, float]:
+    host = psutil.virtual_memory()
+    free, total = torch.cuda.mem_get_info() if device.type == "cuda" else (host.available, host.total)
+    return free / GB, total / GB
+
+
+def _measure(loaded: Loaded, observer: Observer) -> tuple[dict[str, Any], dict[str, float]]:
     parts, probe = loaded.parts, Probe(loaded.parts)
-    seed_user_code(config.seed, 0, 0)
+    seed_user_code(parts.config.seed, 0, 0)
     baseline, _, profile = measure_baseline(parts, probe, _JUNK_PAIRS)
     findings = probe.verdict(0, {"actor": loaded.actor, "critic": loaded.critic}).findings
     findings = [*findings, *(profile.findings() if profile else [])]
@@ -44,38 +136,13 @@ def check(config: Config, observer: Observer) -> dict[str, Any]:
         observer.note(
             "Every answer of the reference gets the same score: nothing is learned until one differs."
         )
-    seconds, sizes = _seconds_a_step(loaded, baseline), _gigabytes(loaded)
-    _check_folder(config, sizes["checkpoint_gb"], observer)
-    return {
+    seconds = _seconds_a_step(loaded, baseline)
+    measured = {
         "findings": [asdict(finding) for finding in findings],
-        "prompts": {
-            "train": len(parts.prompts.train),
-            "held_out": len(parts.prompts.held_out),
-            "longest": parts.prompts.longest,
-        },
-        "device": str(engine.device),
-        "dtype": str(engine.dtype).removeprefix("torch."),
         "reference": baseline.summary(),
         "reward": asdict(profile) if profile else None,
-        "estimate": {
-            **sizes,
-            "step_seconds": seconds,
-            "run_seconds": seconds * total_steps(parts),
-        },
     }
-
-
-def _check_folder(config: Config, checkpoint_gb: float, observer: Observer) -> None:
-    """Notes and not errors, since the config may be about to be resumed, or run on another machine."""
-    try:
-        folder = choose_folder(config.output_dir, resume=False).absolute()
-    except InputError as error:
-        observer.note(str(error))
-        return
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / _GB
-    needed = (config.checkpoint.keep + 3) * checkpoint_gb  # the last healthy, the best, and one being written
-    if needed > free:
-        observer.note(f"Checkpoints may take {needed:.0f} GB, and {folder} has {free:.0f} GB free.")
+    return measured, {"step_seconds": seconds, "run_seconds": seconds * total_steps(parts)}
 
 
 def _seconds_a_step(loaded: Loaded, baseline: Baseline) -> float:
@@ -90,34 +157,3 @@ def _seconds_a_step(loaded: Loaded, baseline: Baseline) -> float:
         for answer in rollout.answers:
             read_spans(model, [answer.span])[0].sum().item()
     return sampled - start + 3 * config.ppo.epochs * (time.perf_counter() - sampled)
-
-
-def _gigabytes(loaded: Loaded) -> dict[str, float]:
-    """For one process. ZeRO divides the weights, gradients and optimizer among its ranks."""
-    parts, engine = loaded.parts, loaded.parts.engine
-    modules = {
-        id(model.module): model
-        for model in (loaded.actor, loaded.critic, parts.reference, *parts.reward.models)
-    }
-    weights = sum(map(_weight_bytes, modules.values()))
-    states = sum(_trainable(model) * 4 * len(model.fields) for model in (loaded.actor, loaded.critic))
-    shape = loaded.actor.module.transformer.config.get_text_config()
-    sequence = parts.prompts.longest + parts.config.generation.max_answer_tokens
-    tokens = max(sequence, min(loaded.actor.micro_batch_tokens, sequence * parts.config.train.batch_size))
-    layers = 1 if parts.config.actor.gradient_checkpointing else shape.num_hidden_layers
-    activations = tokens * layers * shape.hidden_size * _ACTIVATION_BYTES * engine.dtype.itemsize / 4
-    logits = tokens * parts.config.generation.max_answer_tokens / sequence * parts.vocabulary.size * 16
-    on_gpu = engine.device.type == "cuda"
-    return {
-        "memory_gb": (weights + states + activations + logits) / _GB,
-        "device_memory_gb": (torch.cuda.mem_get_info()[1] if on_gpu else psutil.virtual_memory().total) / _GB,
-        "checkpoint_gb": states / _GB,
-    }
-
-
-def _weight_bytes(model: Placed) -> int:
-    return sum(weight.nbytes for weight in model.module.parameters())
-
-
-def _trainable(model: Learner) -> int:
-    return sum(shape.numel() for shape in model.shapes.values())

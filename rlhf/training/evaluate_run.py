@@ -13,7 +13,7 @@ from rlhf.guards import detectors
 from rlhf.guards.health import Health
 from rlhf.training.evaluation import Evaluator
 from rlhf.training.observer import Observer
-from rlhf.training.parts import load_parts
+from rlhf.training.parts import load_parts, read_inputs
 from rlhf.training.trainer import seed_user_code
 
 
@@ -30,7 +30,8 @@ def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Ob
     engine, notes = plain_engine(config)
     for note in notes:
         observer.note(note)
-    parts = load_parts(config, engine, observer.note, partial(engine.frozen, shard=False, offload=False))
+    inputs = read_inputs(config, observer.note)
+    parts = load_parts(inputs, engine, observer.note, partial(engine.frozen, shard=False, offload=False))
     seed_user_code(config.seed, 0, 0)
     evaluator = Evaluator(parts, answers)
     summary, rollout = evaluator.evaluate()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,14 +31,20 @@ class Parts:
     reward: Reward
 
 
+class Inputs(NamedTuple):
+    config: Config
+    tokenizer: Any
+    prompts: PromptSet
+
+
 def load_parts(
-    config: Config,
+    inputs: Inputs,
     engine: Engine,
     note: Callable[[str], None],
     place_actor: Callable[[LanguageModel], Placed],
 ) -> Parts:
     """Models are loaded and placed one at a time, so that no rank holds more than one of them whole."""
-    config, tokenizer, prompts = engine.ranks.together(lambda: _read_inputs(config, note))
+    config, tokenizer, prompts = inputs
     reward = Reward(config, engine, note)
     note(f"Loading {config.actor.model}")
     torch.manual_seed(config.seed)
@@ -63,7 +69,7 @@ def learner_options(config: Config, engine: Engine, lora_rank: int) -> LoadOptio
     return LoadOptions(engine.dtype if lora_rank else torch.float32, config.train.fast_path)
 
 
-def _read_inputs(config: Config, note: Callable[[str], None]) -> tuple[Config, Any, PromptSet]:
+def read_inputs(config: Config, note: Callable[[str], None]) -> Inputs:
     """Everything that needs no weights, so that a slip costs no large download."""
     check_trackers(config.log)
     check_sources(config.data)
@@ -92,4 +98,4 @@ def _read_inputs(config: Config, note: Callable[[str], None]) -> tuple[Config, A
             )
         note(f"Answers are limited to {room} tokens, to fit the actor's context of {context}.")
         generation = generation.model_copy(update={"max_answer_tokens": room})
-    return config.model_copy(update={"data": data, "generation": generation}), tokenizer, prompts
+    return Inputs(config.model_copy(update={"data": data, "generation": generation}), tokenizer, prompts)

@@ -1,12 +1,20 @@
 import json
+import shutil
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.profiler import profile
+from typer.testing import CliRunner
 
+import rlhf
+from rlhf.cli.commands import app
+from rlhf.config import dump_config
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.memory import GB, estimate_memory
+from rlhf.training.assembly import require_disk
+from rlhf.training.parts import read_inputs
 from tests.helpers import CPU, configure, function, tiny_model, train_with
 
 SHAPES = {
@@ -73,3 +81,64 @@ def test_the_estimate_is_near_what_a_run_allocates_and_writes(
     run = tmp_path / "run"
     assert estimate.checkpoint_gb == pytest.approx(folder_gb(run / "checkpoints/step-000002"), rel=0.15)
     assert estimate.export_gb == pytest.approx(folder_gb(*run.glob("actor*"), run / "critic"), rel=0.05)
+
+
+def enlarged(world, tmp_path, *overrides, **shape):
+    """A config that the saved weights do not match, so that loading them is an error."""
+    config = on(world, tmp_path, "qwen2", *overrides)
+    path = tmp_path / "model" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | shape))
+    return config
+
+
+def check_of(config, tmp_path, *arguments):
+    (tmp_path / "run.yaml").write_text(dump_config(config))
+    done = CliRunner().invoke(app, ["check", str(tmp_path / "run.yaml"), *arguments])
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
+def test_check_gives_an_estimate_for_models_that_it_cannot_hold(world, tmp_path):
+    config = enlarged(world, tmp_path, intermediate_size=2**34)
+    checked = json.loads(check_of(config, tmp_path, "--json"))
+    assert checked["estimate"]["memory_gb"] > checked["estimate"]["device_memory_gb"]
+    assert checked["estimate"]["settings_to_fit"] is None and checked["reward"] is None
+    assert "not checked" in checked["unchecked"]
+    assert "does not fit" in check_of(config, tmp_path)
+
+
+def test_check_names_the_settings_that_make_a_run_fit(world, tmp_path, monkeypatch):
+    config = on(world, tmp_path, "qwen2")
+    needed = estimate_memory(config, torch.float32, "cpu", 1, 60).peak_gb * GB
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=needed / 2, available=0))
+    remedies = json.loads(check_of(config, tmp_path, "--json"))["estimate"]["settings_to_fit"]
+    assert "actor.lora_rank=16" in remedies
+    assert json.loads(check_of(config, tmp_path, *remedies, "--json"))["estimate"]["settings_to_fit"] == []
+
+
+def test_zero_stages_divide_what_they_shard(world, tmp_path):
+    def at(stage):
+        config = on(world, tmp_path, "qwen2", f"actor.zero_stage={stage}", f"critic.zero_stage={stage}")
+        return estimate_memory(config, torch.float32, "cuda", 4, 60)
+
+    whole, first, second = at(0), at(1), at(2)
+    assert first.optimizer_gb == pytest.approx(whole.optimizer_gb * 1.5 / 4)  # with the master weights
+    assert (first.gradients_gb, 4 * second.gradients_gb) == pytest.approx((whole.gradients_gb,) * 2)
+
+
+def test_a_model_that_routes_to_experts_gets_an_estimate(world, tmp_path):
+    config = enlarged(world, tmp_path, model_type="mixtral", num_local_experts=4)
+    assert estimate_memory(config, torch.float32, "cpu", 1, 60).activations_gb > 0
+
+
+def test_too_little_disk_is_refused_before_loading_and_a_resumed_run_counts_what_it_holds(world, tmp_path):
+    free = shutil.disk_usage(tmp_path).free
+    config = enlarged(world, tmp_path, intermediate_size=free // 10_000)
+    with pytest.raises(rlhf.InputError, match=r"GB free.*output_dir"):
+        rlhf.train(config)
+    assert not (tmp_path / "run").exists()
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    for number in range(4):
+        with (tmp_path / "run" / "checkpoints" / f"{number}.safetensors").open("wb") as sparse:
+            sparse.truncate(free)
+    require_disk(read_inputs(config, print), tmp_path / "run")
