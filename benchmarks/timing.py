@@ -15,13 +15,16 @@ from typing import Any
 
 import psutil
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.measuring import quieten, read_rows
-from rlhf.config import with_overrides
+from rlhf.config import Config, with_overrides
 from rlhf.engine.start import plain_engine
 from rlhf.training import passes, rollouts
 from rlhf.training.assembly import assemble
 from rlhf.training.observer import Observer
+from rlhf.training.trainer import Trainer
 
 
 def now() -> float:
@@ -40,6 +43,33 @@ def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
     """So that each measurement has its own peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
+
+
+def print_profile(work: Callable[[], Any], lines: int = 14) -> None:
+    """By kernel on a GPU, and by operator on a CPU."""
+    on_gpu = torch.cuda.is_available()
+    with profile(
+        activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=not on_gpu
+    ) as profiled:
+        start = now()
+        work()
+        seconds = now() - start
+    costs, calls = Counter(), Counter()
+    if on_gpu:  # torch's own summary takes minutes over so many kernels
+        for event in profiled.profiler.kineto_results.events():
+            if event.device_type() == DeviceType.CUDA:
+                costs[event.name()] += event.duration_ns() / 1e9
+                calls[event.name()] += 1
+    else:
+        for event in profiled.key_averages():
+            costs[event.key], calls[event.key] = event.self_cpu_time_total / 1e6, event.count
+    print(f"       busy for {costs.total():.2f} of {seconds:.2f} s, in {calls.total():,} calls")
+    for name, cost in costs.most_common(lines):
+        print(f"       {cost / costs.total():5.1%} {calls[name]:6} {name.replace('at::native::', '')[:110]}")
+
+
+def assembled(config: Config) -> Trainer:
+    return assemble(config, plain_engine(config)[0], Observer(), Path(config.output_dir), resume=False)
 
 
 @dataclass
@@ -81,12 +111,14 @@ class Timings:
         self._current, self._started = Counter(), now()
 
 
-def time_our_steps(settings: dict[str, Any], overrides: list[str], with_probe: bool = True) -> Timings:
+def time_our_steps(
+    settings: dict[str, Any], overrides: list[str], with_probe: bool = True, with_profile: bool = False
+) -> Timings:
     """Trains with the guards on. `with_probe` then times a health probe and a checkpoint."""
     quieten()
     config = with_overrides(settings, overrides)
     folder = Path(config.output_dir)
-    trainer = assemble(config, plain_engine(config)[0], Observer(), folder, resume=False)
+    trainer = assembled(config)
     timings = Timings()
     roll_out = trainer.roll_out
 
@@ -108,6 +140,9 @@ def time_our_steps(settings: dict[str, Any], overrides: list[str], with_probe: b
     with closing(trainer.recorder):
         trainer.run(interrupted=lambda: bool(timings.lap()))
         timings.lap()
+        if with_profile:
+            trainer.total_steps += 1
+            print_profile(lambda: trainer.run(interrupted=lambda: False))
         if with_probe:
             start = now()
             timings.healthy = not trainer.probe.verdict(trainer.progress.step, trainer.learners).findings
