@@ -37,7 +37,9 @@ class LanguageModel(SpanModel):
 
 
 def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
-    return LanguageModel(load_transformer(AutoModelForCausalLM, location, options)).eval()
+    model = LanguageModel(load_transformer(AutoModelForCausalLM, location, options)).eval()
+    model.load_in_fp32 = lambda: load_language_model(location, LoadOptions())
+    return model
 
 
 def make_trainable(model: SpanModel, settings: LearnerConfig) -> None:

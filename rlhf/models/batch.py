@@ -1,7 +1,7 @@
 """Token sequences to model inputs, in micro-batches of a bounded number of tokens."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,8 @@ class SpanModel(nn.Module):
         self.transformer = transformer
         self.packed = transformer.config._attn_implementation == PACKED
         self.fingerprint = Fingerprint.of(transformer)
+        self.load_in_fp32: Callable[[], nn.Module] | None = None
+        """Reads the weights again, for an export of those that loading rounded."""
 
     def batch(self, spans: Sequence[Span], device: torch.device | None = None) -> Batch:
         """With no spans, a one-token stand-in, for a rank that has to keep step with the others."""

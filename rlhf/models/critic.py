@@ -37,6 +37,12 @@ def shares_trunk(config: Config) -> bool:
 
 def load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
     """The critic, and whether its head still scores on a reward model's own scale."""
+    model, needs_calibration = _load_critic(config, options)
+    model.load_in_fp32 = lambda: _load_critic(config, LoadOptions())[0]
+    return model, needs_calibration
+
+
+def _load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
     start = critic_start(config)
     found = value.detect_format(start) if start in (config.critic.model, config.reward.model) else None
     if found is Format.EXPORTED_CRITIC:

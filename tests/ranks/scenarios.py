@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import deepspeed
 import torch
 
 import rlhf
@@ -42,6 +41,7 @@ STILL = (
     "critic.learning_rate=0",
     "reward.calibrate=false",
 )
+LORA = ("actor.lora_rank=4", "critic.lora_rank=4")
 SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
 
 
@@ -86,6 +86,7 @@ def scenarios(world, out):
     yield "bf16", lambda name: rlhf.train(config(name, *stages(3, 0), "train.dtype=bf16"))
     for actor, critic in ((1, 2), (3, 3)):
         yield f"still{actor}", lambda name, b=(actor, critic): rlhf.train(config(name, *STILL, *stages(*b)))
+    yield "still_lora", lambda name: rlhf.train(config(name, *STILL, *LORA, *stages(3, 2)))
     yield "nan_reward", lambda name: rlhf.train(config(name, *stages(3), function("nan_on_rank_one")))
     yield (
         "raises",
@@ -116,6 +117,8 @@ def scenarios(world, out):
     rollback = ("train.steps=7", "checkpoint.every=2", "actor.ema=true")
     yield "rollback", lambda name: train_with(config(name, *stages(3, 2), *rollback), ruin_at(3))
     yield "moved", lambda name: rlhf.train(config(name, *stages(3, 2), "train.steps=4"), resume=True)
+
+    import deepspeed  # not above, since tests that do without it read these settings
 
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     raw = ("train.dtype=fp16", "reward.calibrate=false", "guards.max_rollbacks=0")

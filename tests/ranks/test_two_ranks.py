@@ -76,7 +76,7 @@ def test_bf16_trains_and_exports_fp32(out):
     assert str(AutoModelForCausalLM.from_pretrained(out / "bf16" / "actor").dtype) == "torch.float32"
 
 
-@pytest.mark.parametrize("name", ["still1", "still3"])
+@pytest.mark.parametrize("name", ["still1", "still3", "still_lora"])
 def test_in_16_bits_a_learning_rate_of_zero_exports_the_start(world, out, name):
     assert rows(out / name)[0]["applied"]
     for model in ("actor", "actor_ema"):
