@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from rlhf.config.paths import anchored
 from rlhf.config.schema import Config
-from rlhf.data.rows import Notes
-from rlhf.data.text_file import TextFile
+from rlhf.core.decoding import TextFile
 from rlhf.errors import InputError
 
 _REWARD_KINDS = ("model", "function", "url", "sum")
@@ -34,7 +33,7 @@ class _Loader(yaml.SafeLoader):
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     if not Path(path).is_file():
         raise InputError(f"The config {path} is not a file. Check the path.")
-    text = "".join(TextFile(Path(path), None, Notes()).unfenced_lines())
+    text = "".join(TextFile(Path(path)).unfenced_lines())
     try:
         settings = yaml.load(_PASTED_SPACING.sub(_plain_spacing, text), _Loader)
     except yaml.YAMLError as error:

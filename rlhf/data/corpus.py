@@ -20,7 +20,10 @@ class Corpus:
     def __init__(self, config: SourceConfig) -> None:
         source = Source(config)
         wanted = (plain_name(config.column),) if config.column else _TEXT_NAMES
-        self._rows = _file_texts(source, wanted) if source.files else _dataset_texts(source, wanted)
+        self.notes = Notes()
+        self._rows = (
+            _file_texts(source, wanted, self.notes) if source.files else _dataset_texts(source, wanted)
+        )
         sizes = pyarrow.compute.binary_length(self._rows).fill_null(0).to_numpy()
         self._ends = np.cumsum(sizes, dtype=np.int64)
         self.size = int(sizes.sum(dtype=np.int64))
@@ -52,9 +55,9 @@ def _dataset_texts(source: Source, wanted: tuple[str, ...]) -> pyarrow.ChunkedAr
     return texts
 
 
-def _file_texts(source: Source, wanted: tuple[str, ...]) -> pyarrow.ChunkedArray:
+def _file_texts(source: Source, wanted: tuple[str, ...], notes: Notes) -> pyarrow.ChunkedArray:
     def texts() -> Iterator[bytes]:
-        for place, values in source.rows(wanted, Notes()):
+        for place, values in source.rows(wanted, notes):
             column = _text_column(values, wanted, place)
             if not isinstance(values[column], str | None):
                 raise _not_text(place, column)

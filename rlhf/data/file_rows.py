@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
+from rlhf.core.decoding import UNICODE, TextFile, open_bytes
 from rlhf.data.columns import plain_name
 from rlhf.data.json_rows import json_rows
+from rlhf.data.limits import check_row_size
 from rlhf.data.rows import Notes, Row
 from rlhf.data.table_rows import table_rows
-from rlhf.data.text_file import TextFile, open_bytes
 from rlhf.errors import InputError, first_line
 
 _FORMATS = {
@@ -18,6 +20,7 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def named_format(path: Path) -> str | None:
@@ -28,10 +31,12 @@ def named_format(path: Path) -> str | None:
 def file_rows(path: Path, wanted: Sequence[str], encoding: str | None, notes: Notes) -> Iterator[Row]:
     """`wanted` names the columns looked for. A line of plain text comes as a row with the first of them."""
     with open_bytes(path) as raw:
-        is_parquet = raw.read(5) == b"PAR1\x15"
-    if is_parquet or named_format(path) == "parquet":
+        head = raw.read(5)
+    if head == b"PAR1\x15" or named_format(path) == "parquet":
         return _parquet_rows(path)
-    file = TextFile(path, encoding, notes)
+    if head.startswith(_WORKBOOKS):
+        raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV UTF-8, or unpack it.")
+    file = _text_file(path, encoding, notes)
     kind = named_format(path)
     if kind not in ("json", "table"):
         kind = _format_of_content(file, wanted)
@@ -40,6 +45,20 @@ def file_rows(path: Path, wanted: Sequence[str], encoding: str | None, notes: No
     if kind == "table":
         return table_rows(file, wanted, notes)
     return _line_rows(file, wanted[0])
+
+
+def _text_file(path: Path, encoding: str | None, notes: Notes) -> TextFile:
+    file = TextFile(path, encoding)
+    opening = "".join(islice(file.lines(), 20))
+    if opening.count("\0") > max(4, len(opening) / 100):
+        raise InputError(f"{path} is not text. Save it as JSONL, JSON, CSV, TSV, Parquet or plain text.")
+    if file.encoding not in (encoding, *UNICODE):
+        example = next((word for line in file.lines() for word in line.split(" ") if not word.isascii()), "")
+        notes.add(
+            f"{path} is not UTF-8 and was read as {file.encoding}. "
+            f"If {example.strip()[:40]!r} looks wrong, set data.encoding."
+        )
+    return file
 
 
 def _format_of_content(file: TextFile, wanted: Sequence[str]) -> str:
@@ -61,7 +80,7 @@ def _is_json_rows(line: str) -> bool:
 
 def _line_rows(file: TextFile, column: str) -> Iterator[Row]:
     for number, line in enumerate(file.lines(), 1):
-        file.check_row_size(len(line), number)
+        check_row_size(len(line), file.place(number))
         if line.strip():
             yield Row(file.place(number), {column: line.removesuffix("\n")})
 

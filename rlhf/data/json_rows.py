@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from rlhf.core.decoding import TextFile
+from rlhf.data.limits import check_row_size
 from rlhf.data.rows import Row
-from rlhf.data.text_file import TextFile
 from rlhf.errors import InputError
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,]+|//[^\n]*)*")
@@ -62,7 +63,7 @@ def _line_values(file: TextFile) -> Iterator[tuple[int, Any]]:
         position = 0
         while position < len(text):  # files joined without a final line end put two rows on one line
             value, end = _decode(file, text, position, number)
-            file.check_row_size(end - position, number)
+            check_row_size(end - position, file.place(number))
             yield number, value
             position = _next_value(text, end)
 
@@ -84,7 +85,7 @@ def _document_values(file: TextFile) -> Iterator[tuple[int, Any]]:
         if position == first and following == len(text) and isinstance(value, dict):
             yield from ((line, row) for row in _rows_of_lone_object(value))
         else:
-            file.check_row_size(end - position, line)
+            check_row_size(end - position, file.place(line))
             yield line, value
         position = following
     if in_array:

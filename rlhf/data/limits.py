@@ -1,5 +1,14 @@
 """Sizes past which a source is more likely a mistake than a set of prompts."""
 
-MAX_FILE_BYTES = 4 * 2**30  # of a text file, once unpacked
+from rlhf.errors import InputError
+
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_ROWS = 20_000_000  # of one source of prompts
+
+
+def check_row_size(characters: int, place: str) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise InputError(
+            f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+            "Split it or remove it."
+        )

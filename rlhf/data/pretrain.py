@@ -15,6 +15,11 @@ _SAMPLE_BYTES = 2048
 _MIN_SPARE_BYTES = 64
 
 
+def _for_pretraining(message: str) -> str:
+    """The readers name the settings of the prompts."""
+    return re.sub(r" data\.(?=split|encoding)", " pretrain.", message)
+
+
 class TextBlocks:
     """An endless stream over the corpus: a block starts about every `block_tokens` tokens of it."""
 
@@ -25,14 +30,11 @@ class TextBlocks:
             raise InputError("A block of pre-training text needs 2 tokens or more. Raise the length limits.")
         try:
             self._corpus = Corpus(config.source())
-        except InputError as error:  # the readers name the settings of the prompts
-            raise InputError(re.sub(r" data\.(?=split|encoding)", " pretrain.", str(error))) from None
-        self._path, self._tokenizer, self._block_tokens, self._seed = (
-            config.path,
-            tokenizer,
-            block_tokens,
-            seed,
-        )
+        except InputError as error:
+            raise InputError(_for_pretraining(str(error))) from None
+        self.notes = [_for_pretraining(line) for line in self._corpus.notes.lines()]
+        self._path, self._seed = config.path, seed
+        self._tokenizer, self._block_tokens = tokenizer, block_tokens
         self._opening = opening_tokens(tokenizer)[: block_tokens - 1]
         self._stride = max(1, round(self._bytes_a_token() * (block_tokens - len(self._opening))))
         self._count = max(1, math.ceil(self._corpus.size / self._stride))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from rlhf.core.decoding import TextFile
 from rlhf.data.columns import plain_name
 from rlhf.data.rows import Notes
-from rlhf.data.text_file import TextFile
 
 WHOLE_LINE = "\x1f"  # a table of one column has no delimiter, so commas in its cells need no quotes
 _DELIMITERS = ",\t;|"

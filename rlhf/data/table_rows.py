@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from rlhf.core.decoding import TextFile
 from rlhf.data import limits
 from rlhf.data.rows import Notes, Row
 from rlhf.data.table_header import WHOLE_LINE, Header, find_header
-from rlhf.data.text_file import TextFile
 from rlhf.errors import InputError
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -95,7 +95,7 @@ def _records(file: TextFile, header: Header, quoting: bool) -> Iterator[tuple[in
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            file.check_row_size(limits.MAX_ROW_CHARACTERS + 1, line)
+            limits.check_row_size(limits.MAX_ROW_CHARACTERS + 1, file.place(line))
         raise InputError(
             f"{file.place(line)}: a quoted cell is not closed where the cell ends. "
             'Close the quote, and write a quotation mark inside a cell as "".'

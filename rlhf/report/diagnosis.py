@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlhf.guards.findings import Finding
+from rlhf.report.episodes import Episode
 from rlhf.report.log import Log
 
 
@@ -13,6 +14,13 @@ class Diagnosis:
     findings: list[Finding]
     """At most one for each kind and episode, in order of step."""
     degenerate: bool
+
+    def __post_init__(self) -> None:
+        self.findings.sort(key=lambda finding: finding.step)
+
+    @classmethod
+    def of(cls, log: Log, episodes: list[Episode]) -> "Diagnosis":
+        return cls(log, [episode.finding for episode in episodes], any(episode.fatal for episode in episodes))
 
     @property
     def verdict(self) -> str:

@@ -1,9 +1,27 @@
 """A training log, whichever trainer wrote it."""
 
+import math
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rlhf.core.decoding import TextFile
 from rlhf.guards.findings import Event
+
+LARGEST = 1e100
+"""Figures are cut to this size, so that arithmetic on them stays finite."""
+_ANSI_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+class LogFile(TextFile):
+    """A carriage return ends a line too, which parts progress bars from what was printed over them."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, errors="replace")  # a live log may end in half a character
+
+    def lines(self) -> Iterator[str]:
+        return (_ANSI_CODE.sub("", line) for line in super().lines())
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,12 @@ class Log:
     kl_target: float | None = None
     notes: list[str] = field(default_factory=list)
     """What could not be read."""
+
+
+def finite_values(rows: Iterable[Row], name: str) -> list[float]:
+    """A column without its gaps, and no larger than `LARGEST`."""
+    values = (row.values.get(name, math.nan) for row in rows)
+    return [max(-LARGEST, min(value, LARGEST)) for value in values if math.isfinite(value)]
 
 
 def number(value: object) -> float | None:

@@ -11,16 +11,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from rlhf.errors import StorageError, first_line
-from rlhf.report import charts
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.log import Log, Sample
+from rlhf.report.plots import draw_plots, marked_steps
 from rlhf.report.terminal import printable
 
 MAX_LISTED = 200
 SAMPLE_STEPS = 10
 SAMPLES_A_STEP = 4
-PROMPT_CHARACTERS = 240
-ANSWER_CHARACTERS = 700
 TREND_ROWS = 10
 TRENDS = {"reward": "Reward", "kl": "KL", "answer_tokens": "Answer tokens", "loss": "Loss"}
 
@@ -51,7 +49,6 @@ def _render(diagnosis: Diagnosis) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"head": _head, "tail": _tail}
     log = diagnosis.log
     return environment.get_template("page.html.j2").render(
         diagnosis=diagnosis,
@@ -59,8 +56,8 @@ def _render(diagnosis: Diagnosis) -> str:
         name=log.path.resolve().name,
         facts=_facts(log),
         findings=_ends(diagnosis.findings),
-        charts=charts.build_charts(diagnosis),
-        frame=charts,
+        plots=draw_plots(diagnosis),
+        actions=marked_steps(diagnosis),
         events=_ends(log.events),
         samples=_over_time(log.samples),
     )
@@ -68,15 +65,6 @@ def _render(diagnosis: Diagnosis) -> str:
 
 def _inert(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _head(answer: str) -> str:
-    return answer if len(answer) <= ANSWER_CHARACTERS else f"{answer[:ANSWER_CHARACTERS]}…"
-
-
-def _tail(prompt: str) -> str:
-    """The end of a dialogue is what was answered."""
-    return prompt if len(prompt) <= PROMPT_CHARACTERS else f"…{prompt[-PROMPT_CHARACTERS:]}"
 
 
 def _ends(items: Sequence[Item]) -> Sequence[Item]:

@@ -8,7 +8,6 @@ import pyarrow.parquet
 import pytest
 
 from rlhf.config.data import DataConfig
-from rlhf.data import limits
 from rlhf.data.prompts import check_sources
 from rlhf.errors import InputError
 from tests.data.helpers import PLAIN, load, numbered, texts, write_jsonl
@@ -75,24 +74,48 @@ def test_encodings(tmp_path, name, encoding):
     assert any("read as cp1252" in note for note in loaded.notes) == (encoding == "cp1252")
 
 
+SAVED_ON_WINDOWS = [
+    ("cp1252", ["What does “hello” mean?", "It’s raining – what now?"]),
+    ("cp1252", ["Schreibe über Köln", "Wie groß ist die Straße?"]),
+    ("cp1252", [f"Describe river {number}" for number in range(20_000)] + ["Décris le café"]),
+    ("cp1251", ["Привет"]),
+    ("cp1250", ["Napiš báseň o moři"]),
+    ("cp1254", ["Bilgisayar nasıl çalışır?"]),
+    ("cp932", ["海についての詩", "①東京の歴史を説明してください。"]),
+    ("gb18030", ["写一首诗", "天空为什么是蓝色的？"]),
+]
+
+
+@pytest.mark.parametrize(("encoding", "prompts"), SAVED_ON_WINDOWS)
+def test_a_windows_code_page_is_recognised_and_named(tmp_path, encoding, prompts):
+    (tmp_path / "p.csv").write_bytes("\r\n".join(["prompt", *prompts]).encode(encoding))
+    loaded = load(tmp_path / "p.csv")
+    assert texts(loaded.train) == prompts
+    assert f"read as {encoding}" in loaded.notes[0]
+
+
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Привет", "cp1251"),
-        ("Napiš báseň o moři", "cp1250"),
-        ("Bilgisayar nasıl çalışır?", "cp1254"),
-        ("海についての詩", "shift_jis"),
-        (B, "mac_roman"),
-    ],
+    "text",
+    ["é", "GIF89a is what?", "%PDF- é", "a\x07\x1b(B b", "C +ADw- ~{ab~}", '<meta charset="cp1251"> é'],
 )
-def test_another_code_page_is_read_rightly_or_refused(tmp_path, text, encoding):
-    path = tmp_path / "p.csv"
-    path.write_bytes(f"prompt\n{text}\n".encode(encoding))
-    assert texts(load(path, encoding=encoding).train) == [text]
-    try:
-        assert texts(load(path).train) == [text]
-    except InputError as error:
-        assert "line 2" in str(error) and "data.encoding" in str(error)
+def test_valid_utf8_is_read_as_utf8_whatever_it_resembles(tmp_path, text):
+    (tmp_path / "p.txt").write_bytes(text.encode())
+    loaded = load(tmp_path / "p.txt")
+    assert (texts(loaded.train), loaded.notes) == ([text], [])
+
+
+@pytest.mark.parametrize("saved_as", ["mac_roman", "utf-8-sig", "utf-16"])
+def test_the_named_encoding_yields_only_to_a_byte_order_mark(tmp_path, saved_as):
+    (tmp_path / "p.csv").write_bytes(CSV.encode(saved_as))
+    loaded = load(tmp_path / "p.csv", encoding="mac_roman")
+    assert (texts(loaded.train), loaded.notes) == (PROMPTS, [])
+
+
+def test_damaged_utf8_shows_its_misread_word_or_is_refused_at_its_line(tmp_path):
+    (tmp_path / "p.txt").write_bytes(f"{B}\n".encode() * 3000 + b"\xe9\n")
+    assert "If 'DÃ©cris' looks wrong, set data.encoding" in load(tmp_path / "p.txt").notes[0]
+    with pytest.raises(InputError, match="line 3001: not valid utf-8"):
+        load(tmp_path / "p.txt", encoding="utf-8")
 
 
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
@@ -151,7 +174,7 @@ BAD_FILES = {
     "key.jsonl": (b'{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
     "nested.jsonl": (b'{"prompt": "a"}\n{"prompt": {"x": 1}}', "line 2: expected text"),
     "turns.jsonl": (b'{"id": 1, "messages": ["hi"]}', "line 1: 'hi' is not a chat message"),
-    "damaged.txt": ("é\né\n".encode() + b"\xe9\n", "line 3: not valid utf-8"),
+    "picture.png": (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "line 1: not valid utf-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "Cannot read"),
     "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
     "weights.bin": (bytes(500), "is not text"),
@@ -170,8 +193,10 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name):
         load(tmp_path / name, deepspeed_chat_split="0,0,1")
 
 
-@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_ROW_CHARACTERS", "MAX_ROWS"])
+@pytest.mark.parametrize(
+    "limit", ["core.decoding.MAX_FILE_BYTES", "data.limits.MAX_ROW_CHARACTERS", "data.limits.MAX_ROWS"]
+)
 def test_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 10)
+    monkeypatch.setattr(f"rlhf.{limit}", 10)
     with pytest.raises(InputError, match="the limit of"):
         load(write_jsonl(tmp_path / "p.jsonl", numbered(11)))

@@ -67,3 +67,9 @@ def test_a_large_corpus_is_not_tokenized_up_front(tmp_path):
 def test_unusable_corpus(tmp_path, rows, message):
     with pytest.raises(InputError, match=message):
         blocks(write_jsonl(tmp_path / "c.jsonl", rows))
+
+
+def test_a_guessed_encoding_is_noted_with_the_setting_that_settles_it(tmp_path):
+    (tmp_path / "c.txt").write_bytes("Où est la gare la plus proche ?".encode("cp1252"))
+    (note,) = blocks(tmp_path / "c.txt").notes
+    assert "read as cp1252" in note and "pretrain.encoding" in note

@@ -5,17 +5,17 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import matplotlib
 import pytest
 from rich.console import Console
 
 from rlhf.errors import StorageError
-from rlhf.report.charts import BOTTOM, TOP, build_charts
 from rlhf.report.diagnose import diagnose
 from rlhf.report.page import write_page
 from rlhf.report.terminal import print_verdict, printable
 from tests.report.logs import event, metrics, write_run
 
-MARKUP = '<script>alert(1)</script>"><img src=x> [bold red]hi[/nope] :smile: {{ 7*7 }}'
+MARKUP = '<script>alert(1)</script>"><img src=x> [bold red]hi[/nope] :smile: {{ 7*7 }} $\\no{$'
 HOSTILE = f"{MARKUP} \x1b[2J\x07\u202e\ud800"
 
 
@@ -33,6 +33,13 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def line_heights(html):
+    """The points of the plotted lines, as shares of their plot's height from the top."""
+    lines = re.findall(r'<path d="([^"]*)" style="fill: none; stroke: var\(--blue', html)
+    height = re.search(r'viewBox="0 0 \S+ (\S+)"', html)
+    return [float(y) / float(height[1]) for line in lines for y in re.findall(r"[ML] \S+ (\S+)", line)]
 
 
 @pytest.fixture
@@ -76,7 +83,8 @@ def test_the_page_has_the_verdict_then_plots_events_and_answers(tmp_path):
     page = Page(tmp_path)
     order = ["<h1>Healthy, with findings", 'id="plots"', 'id="events"', "answer 1.", "answer 100."]
     assert sorted(order, key=page.html.index) == order
-    assert page.html.count("step 60: eos_collapse, rollback") == page.tags.count("svg") == 6
+    assert page.html.count("fill: none; stroke: var(--violet)") == page.tags.count("svg") == 6
+    assert "▼ rollback" in page.text
     assert "reference 40" in page.text
     assert "floor 8" in page.text
     assert not list(tmp_path.glob(".*"))
@@ -87,11 +95,8 @@ def test_the_page_has_the_verdict_then_plots_events_and_answers(tmp_path):
 def test_odd_figures_are_drawn_inside_the_frame(tmp_path, count, value):
     rows = metrics(count, lambda step: dict.fromkeys(("reward", "kl", "empty_share", "critic_loss"), value))
     page = Page(write_run(tmp_path, rows, events=[]))
-    heights = [
-        float(y) for line in re.findall('points="(.*?)"', page.html) for y in re.findall(r",(\S+)", line)
-    ]
-    assert bool(heights) == bool(count)
-    assert all(TOP <= height <= BOTTOM for height in heights)
+    assert bool(line_heights(page.html)) == bool(count)
+    assert all(0 < height < 1 for height in line_heights(page.html))
 
 
 def test_a_long_run_gives_a_small_page_that_keeps_its_spike_and_last_answer(tmp_path):
@@ -101,9 +106,17 @@ def test_a_long_run_gives_a_small_page_that_keeps_its_spike_and_last_answer(tmp_
     assert len(page.html) < 100_000
     assert "answer 1." in page.text
     assert "answer 5000." in page.text
-    (chart,) = build_charts(diagnose(tmp_path))
-    assert chart.logarithmic
-    assert f",{TOP} " in chart.band
+    assert "logarithmic scale" in page.text
+    band, offset = re.search(r' d="([^"]*)"/>\s*</defs>\s*<g[^>]*>\s*<use[^>]* y="(\S+)"', page.html).groups()
+    peak = min(map(float, re.findall(r"L \S+ (\S+)", band))) + float(offset)
+    assert peak / float(offset) == pytest.approx(0.07, abs=0.01)  # the top of the frame
+
+
+def test_plots_take_the_pages_colours_whatever_the_users_matplotlib_settings(tmp_path):
+    plain = Page(write_run(tmp_path, metrics(100), events=[event(60, "warn")])).html
+    assert not re.search("(fill|stroke): #", plain)
+    with matplotlib.rc_context({"text.usetex": True, "axes.grid": True}):
+        assert Page(tmp_path).html == plain
 
 
 def test_a_page_that_cannot_be_written_is_a_clear_error(tmp_path):
@@ -111,6 +124,8 @@ def test_a_page_that_cannot_be_written_is_a_clear_error(tmp_path):
         write_page(diagnose(write_run(tmp_path, metrics(2))), tmp_path / "absent" / "report.html")
 
 
-def test_the_report_loads_no_torch():
-    code = "import sys, rlhf.report.diagnose, rlhf.report.page; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_importing_the_report_loads_neither_torch_nor_matplotlib():
+    code = "import sys, rlhf.report.diagnose, rlhf.report.page; print(*sys.modules)"
+    assert not {"torch", "matplotlib"} & set(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    )

@@ -52,7 +52,7 @@ def test_gzip_is_read_and_a_truncated_one_is_an_error(tmp_path):
     path.write_bytes(packed)
     assert kinds(diagnose(path)) == ["zero_loss"]
     path.write_bytes(packed[:-12])
-    with pytest.raises(InputError, match="cannot be read"):
+    with pytest.raises(InputError, match="Cannot read"):
         diagnose(path)
 
 

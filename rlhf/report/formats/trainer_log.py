@@ -1,13 +1,26 @@
-"""Reads what `transformers.Trainer` prints, and its `trainer_state.json`."""
+"""What `transformers.Trainer` prints, and its `trainer_state.json`."""
 
 import json
+import math
 import re
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from pathlib import Path
 
-from rlhf.report.log import Log, Row, numbers
-from rlhf.report.text import read_lines
+from rlhf.guards.losses import TRAINING_SPIKE_FACTOR, LossWatch
+from rlhf.report.diagnosis import Diagnosis
+from rlhf.report.episodes import Episode
+from rlhf.report.log import Log, LogFile, Row, numbers
+from rlhf.report.loss_findings import loss_episodes
+
+SCALER_BACK_OFF = 20
+"""A loss scaler can overflow on about this many steps in a row while it finds its scale."""
+OVERFLOWS_AT_END = 3
+FILTER_ADVICE = (
+    " transformers.Trainer hides NaN by default: set logging_nan_inf_filter=False, or add "
+    "rlhf.GuardCallback()."
+)
 
 _RECORD = re.compile(r"\{[^{}]*\}")
 # Printed dictionaries are neither JSON nor Python: nan is bare, and values may be quoted or wrapped.
@@ -22,21 +35,21 @@ class _Entry:
     bar_after: int | None = None
 
 
-def read_trainer_output(path: Path) -> Log | None:
+def diagnose_output(file: LogFile) -> Diagnosis | None:
     entries: list[_Entry] = []
     bar = None
-    for line in read_lines(path):
+    for line in file.lines():
         if progress := _PROGRESS.search(line):
             bar = int(progress[1])
             if entries and entries[-1].bar_after is None:
                 entries[-1].bar_after = bar
         if "loss" in line:
             entries += [_Entry(numbers(dict(_FIELD.findall(text))), bar) for text in _RECORD.findall(line)]
-    return _log(path, "transformers.Trainer output", entries)
+    return _diagnosis(file.path, "transformers.Trainer output", entries)
 
 
-def read_trainer_state(path: Path) -> Log | None:
-    lines = read_lines(path)
+def diagnose_state(file: LogFile) -> Diagnosis | None:
+    lines = file.lines()
     first = next((line for line in lines if line.strip()), "")
     if not first.lstrip().startswith("{"):
         return None
@@ -47,17 +60,25 @@ def read_trainer_state(path: Path) -> Log | None:
     if not isinstance(history, list):
         return None
     entries = [_Entry(numbers(record)) for record in history if isinstance(record, dict)]
-    return _log(path, "transformers.Trainer state", entries)
+    return _diagnosis(file.path, "transformers.Trainer state", entries)
 
 
-def _log(path: Path, source: str, entries: list[_Entry]) -> Log | None:
+def _diagnosis(path: Path, source: str, entries: list[_Entry]) -> Diagnosis | None:
     entries = _with_losses(entries)
     if not entries:
         return None
     steps = _steps(entries)
     numbered = zip(steps or range(1, len(entries) + 1), entries, strict=True)
     rows = [Row(step, entry.values) for step, entry in numbered]
-    return Log(path, source, rows, step_name="step" if steps else "log entry")
+    log = Log(path, source, rows, step_name="step" if steps else "log entry")
+    watch = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
+    episodes = loss_episodes(log, "loss", watch, _telling_grad_norms(rows))
+    return Diagnosis.of(log, [_with_advice(episode) for episode in episodes])
+
+
+def _with_advice(episode: Episode) -> Episode:
+    advice = FILTER_ADVICE if episode.finding.kind == "zero_loss" else ""
+    return replace(episode, finding=replace(episode.finding, message=episode.finding.message + advice))
 
 
 def _with_losses(entries: list[_Entry]) -> list[_Entry]:
@@ -91,3 +112,26 @@ def _steps(entries: list[_Entry]) -> list[int] | None:
         if len(steps) == len(entries) and all(a < b for a, b in pairwise(steps)):
             return steps
     return None
+
+
+def _telling_grad_norms(rows: Sequence[Row]) -> list[float | None]:
+    """The logged norms, less a scaler's ordinary overflows and the stale norms that DeepSpeed repeats."""
+    norms: list[float | None] = []
+    measured = [row for row in rows if "grad_norm" in row.values]
+    ordinary: set[int] = set()
+    for finite, streak in groupby(measured, lambda row: math.isfinite(row.values["grad_norm"])):
+        overflows = [] if finite else list(streak)
+        if overflows and _is_ordinary(overflows, at_end=overflows[-1] is measured[-1]):
+            ordinary.update(row.step for row in overflows)
+    previous = None
+    for row in rows:
+        norm = row.values.get("grad_norm")
+        stale = norm is not None and math.isfinite(norm) and norm == previous
+        norms.append(None if stale or row.step in ordinary else norm)
+        previous = previous if norm is None else norm
+    return norms
+
+
+def _is_ordinary(overflows: list[Row], *, at_end: bool) -> bool:
+    plausible = all(0 < abs(row.values.get("loss", 1.0)) < 1e4 for row in overflows)
+    return plausible and len(overflows) < (OVERFLOWS_AT_END if at_end else SCALER_BACK_OFF)

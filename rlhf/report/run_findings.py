@@ -1,6 +1,5 @@
-"""Judges one of our runs: by its guards' record where there is one, else by its metrics."""
+"""What went wrong in one of our runs: from its guards' record where there is one, else from its metrics."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +8,10 @@ from rlhf.guards import detectors
 from rlhf.guards.findings import Event, Finding
 from rlhf.guards.health import Figure, Health
 from rlhf.guards.losses import LossWatch
+from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.episodes import Alarm, Episode, group, window_ends, window_episodes
-from rlhf.report.judge_losses import loss_episodes
-from rlhf.report.log import Log, Row
+from rlhf.report.log import Log, Row, finite_values
+from rlhf.report.loss_findings import loss_episodes
 
 WINDOW = 10
 REFERENCE_ROWS = 20
@@ -30,12 +30,11 @@ NEUTRAL = {
 FAILED = ("stopped", "degenerate")
 
 
-def judge_run(log: Log) -> tuple[list[Finding], bool]:
-    """The findings, and whether the run is degenerate."""
+def diagnose_run(log: Log) -> Diagnosis:
     recorded = _recorded_findings(log.events)
     failed = log.ending is not None and log.ending.status in FAILED
     if log.ending is not None and (recorded or not failed):
-        return recorded, failed
+        return Diagnosis(log, recorded, failed)
 
     rolled_back = max((event.step for event in log.events if event.action == "rollback"), default=-1)
     current = [row for row in log.rows if row.step > rolled_back]
@@ -49,7 +48,8 @@ def judge_run(log: Log) -> tuple[list[Finding], bool]:
     known = {event.kind for event in log.events if log.rows and event.step >= log.rows[-1].step - EVENT_GAP}
     measured = [episode.finding for episode in episodes if episode.finding.kind not in known]
     probes = [row.values["probe/healthy"] for row in current if "probe/healthy" in row.values]
-    return recorded + measured, failed or probes[-1:] == [0] or any(episode.fatal for episode in episodes)
+    degenerate = failed or probes[-1:] == [0] or any(episode.fatal for episode in episodes)
+    return Diagnosis(log, recorded + measured, degenerate)
 
 
 def _recorded_findings(events: Sequence[Event]) -> list[Finding]:
@@ -76,8 +76,10 @@ def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
         found = detectors.detect(
             _health(figures, reference), _health(reference, figures), step, log.kl_target
         )
-        found += detectors.diverging_critic(_column(recent, "critic_loss"), step)
-        found += detectors.constant_reward(_column(rows[max(0, end - REWARD_ROWS) : end], "reward"), step)
+        found += detectors.diverging_critic(finite_values(recent, "critic_loss"), step)
+        found += detectors.constant_reward(
+            finite_values(rows[max(0, end - REWARD_ROWS) : end], "reward"), step
+        )
         found += _lost_losses(recent, start)
         alarms += [(end, finding) for finding in found]
     # A constant reward may only mean that the task is solved.
@@ -90,19 +92,18 @@ def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
 def _lost_losses(recent: Sequence[Row], start: Sequence[Row]) -> list[Finding]:
     """Strict JSON writes NaN as null, so a loss that goes missing for good is one that is not finite."""
     for name in ("actor_loss", "critic_loss"):
-        if len(recent) == WINDOW and _column(start, name) and not any(name in row.values for row in recent):
+        if (
+            len(recent) == WINDOW
+            and finite_values(start, name)
+            and not any(name in row.values for row in recent)
+        ):
             seen = f"{name} has been null for {WINDOW} steps in a row"
             return [detectors.finding("non_finite", recent[-1].step, seen)]
     return []
 
 
-def _column(rows: Sequence[Row], name: str) -> list[float]:
-    values = [row.values[name] for row in rows if name in row.values]
-    return [max(-1e100, min(value, 1e100)) for value in values if math.isfinite(value)]
-
-
 def _figures(rows: Sequence[Row]) -> dict[str, Figure]:
-    return {name: Figure.of(values) for name in (*NEUTRAL, "kl") if (values := _column(rows, name))}
+    return {name: Figure.of(values) for name in (*NEUTRAL, "kl") if (values := finite_values(rows, name))}
 
 
 def _health(own: dict[str, Figure], other: dict[str, Figure]) -> Health:

@@ -1,4 +1,4 @@
-"""Reads one of our runs, also while it is being written."""
+"""One of our runs, also while it is being written."""
 
 import json
 import math
@@ -11,8 +11,9 @@ import yaml
 
 from rlhf.errors import InputError
 from rlhf.guards.findings import Event
-from rlhf.report.log import Ending, Log, Row, Sample, number, numbers
-from rlhf.report.text import read_lines
+from rlhf.report.diagnosis import Diagnosis
+from rlhf.report.log import Ending, Log, LogFile, Row, Sample, number, numbers
+from rlhf.report.run_findings import diagnose_run
 
 METRICS = "metrics.jsonl"
 STATUSES = ("completed", "stopped", "degenerate", "interrupted")
@@ -32,7 +33,7 @@ def is_run_folder(folder: Path) -> bool:
     return (folder / "config.yaml").is_file() and any((folder / name).is_file() for name in others)
 
 
-def read_run_folder(folder: Path) -> Log:
+def diagnose_folder(folder: Path) -> Diagnosis:
     notes: list[str] = []
     rows = _rows(folder / METRICS, notes)
     if not rows and not any((folder / name).is_file() for name in ("config.yaml", "result.json")):
@@ -43,7 +44,7 @@ def read_run_folder(folder: Path) -> Log:
         if isinstance(record.get("kind"), str) and isinstance(record.get("action"), str)
     ]
     reference = numbers(_document(folder / "reference.json", notes))
-    return Log(
+    log = Log(
         folder,
         "rlhf run",
         rows,
@@ -55,24 +56,24 @@ def read_run_folder(folder: Path) -> Log:
         kl_target=_kl_target(folder / "config.yaml"),
         notes=notes,
     )
+    if log.guarded and log.ending is None:
+        log.notes.append("There is no result.json: the run is still going, or was killed.")
+    return diagnose_run(log)
 
 
-def read_metrics_copy(path: Path) -> Log | None:
+def diagnose_metrics(file: LogFile) -> Diagnosis | None:
     """A metrics file under another name, away from its folder."""
-    first = _record(next(read_lines(path), ""))
+    first = _record(next(file.lines(), ""))
     if first is None or not OWN_COLUMNS & first.keys() or "loss" in first:
         return None
     notes: list[str] = []
-    return Log(path, "rlhf metrics", _rows(path, notes), notes=notes)
+    return diagnose_run(Log(file.path, "rlhf metrics", _rows(file.path, notes), notes=notes))
 
 
 def _rows(path: Path, notes: list[str]) -> list[Row]:
     rows = [Row(record.pop("step"), numbers(record)) for record in _records(path, notes, required=True)]
-    if (
-        rows
-        and not (path.parent / "config.yaml").is_file()
-        and all(OWN_COLUMNS.isdisjoint(r.values) for r in rows)
-    ):
+    is_foreign = all(OWN_COLUMNS.isdisjoint(row.values) for row in rows)
+    if rows and is_foreign and not (path.parent / "config.yaml").is_file():
         raise InputError(f"{path} has no figures for any of {', '.join(sorted(OWN_COLUMNS))}.")
     return rows
 
@@ -81,7 +82,7 @@ def _records(path: Path, notes: list[str], *, required: bool = False) -> Iterato
     if not path.is_file():
         return
     read, damaged = 0, []
-    for line_number, line in enumerate(read_lines(path), 1):
+    for line_number, line in enumerate(LogFile(path).lines(), 1):
         if (record := _record(line)) is not None:
             read += 1
             yield record
@@ -107,7 +108,7 @@ def _document(path: Path, notes: list[str]) -> Record:
     if not path.is_file():
         return {}
     try:
-        document = json.loads("".join(read_lines(path)))
+        document = json.loads("".join(LogFile(path).lines()))
     except ValueError:
         document = None
     if isinstance(document, dict):

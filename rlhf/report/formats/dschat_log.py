@@ -1,6 +1,7 @@
-"""Judges a DeepSpeed-Chat log, and gives advice in that trainer's own terms."""
+"""The output of DeepSpeed-Chat's step 3, in both its line formats, with advice in that trainer's terms."""
 
-import math
+import ast
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +12,10 @@ from rlhf.guards.findings import Finding
 from rlhf.guards.health import AnswerStats, Figure, Health
 from rlhf.guards.losses import LossWatch
 from rlhf.guards.text import distinct_share, words
+from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.episodes import Alarm, Episode, window_ends, window_episodes
-from rlhf.report.judge_losses import loss_episodes
-from rlhf.report.log import Log, Row
+from rlhf.report.log import Log, LogFile, Row, Sample, finite_values, numbers
+from rlhf.report.loss_findings import loss_episodes
 
 REWARD_CLIP = 5.0
 FAR_OUTSIDE = 1.5 * REWARD_CLIP
@@ -33,8 +35,81 @@ OTHER_CAUSE = (
     "`rlhf check`, lower --actor_learning_rate, and restart from before the collapse."
 )
 
+_LOSSES = re.compile(
+    r"epoch: *\d+ *\| *step: *(?P<step>\d{1,15}) *\| *ppo[_ ]ep(?:och)?: *\d+ *"
+    r"\| *act(?:or)?[_ ]loss: *(?P<actor_loss>[-+\w.]+) *"
+    r"\| *cri(?:tic)?[_ ]loss: *(?P<critic_loss>[-+\w.]+) *(?:\||$)",
+    re.IGNORECASE,
+)
+_REWARD = re.compile(r"average reward score: *(?P<reward>[-+\w.]+)", re.IGNORECASE)
+_PRINTED = re.compile(r"--- (prompt|ans) *--> step=(\d{1,15}), rank=(\d+), ")
+_QUOTED = re.compile(r"""\s*('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")\s*[,\]]""")
 
-def judge_dschat_log(log: Log) -> list[Episode]:
+
+def diagnose_output(file: LogFile) -> Diagnosis | None:
+    log = _read(file)
+    return Diagnosis.of(log, _episodes(log)) if log else None
+
+
+def _read(file: LogFile) -> Log | None:
+    rows: list[Row] = []
+    samples: list[Sample] = []
+    prompts: dict[str, list[str]] = {}
+    counter = _StepCounter()
+    for line in file.lines():
+        # Ranks can print onto one line. Figures inside a prompt or an answer are only text.
+        before, *printed = _PRINTED.split(line)
+        if losses := _LOSSES.search(before):
+            values = numbers(losses.groupdict())
+            rows.append(Row(counter.overall(int(values.pop("step"))), values))
+        if rows and (reward := _REWARD.search(before)):
+            rows[-1].values.update(numbers(reward.groupdict()))
+        for what, step, rank, listed in zip(*[iter(printed)] * 4, strict=True):
+            if what == "prompt":
+                prompts[rank] = _texts(listed)
+                continue
+            asked = iter(prompts.pop(rank, []))
+            at = counter.overall(int(step))
+            samples += [Sample(at, next(asked, ""), answer) for answer in _texts(listed)]
+    if not rows and not samples:
+        return None
+    notes = ["The log's step count starts again; steps are counted on across that."] if counter.offset else []
+    if not samples:
+        notes.append("The log holds no answers, so a collapse could go unseen: train with --print_answers.")
+    return Log(
+        file.path, "DeepSpeed-Chat log", _with_answer_figures(rows, samples), samples=samples, notes=notes
+    )
+
+
+class _StepCounter:
+    """DeepSpeed-Chat counts from 0 in every epoch."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self._highest = 0
+
+    def overall(self, step: int) -> int:
+        if step < self._highest - 1:  # a slow rank can print one step late
+            self.offset += self._highest + 1
+            self._highest = step
+        self._highest = max(self._highest, step)
+        return self.offset + step
+
+
+def _texts(listed: str) -> list[str]:
+    """The whole strings of a printed list, which may be cut short or followed by other output."""
+    texts: list[str] = []
+    position = listed.find("[") + 1
+    while quoted := _QUOTED.match(listed, position):
+        try:
+            texts.append(ast.literal_eval(quoted[1]))
+        except (SyntaxError, ValueError):
+            break
+        position = quoted.end()
+    return texts
+
+
+def _episodes(log: Log) -> list[Episode]:
     alarms: list[Alarm] = []
     for end in window_ends(len(log.rows), STEPS):
         alarms += [(end, finding) for finding in _step_findings(log.rows[max(0, end - STEPS) : end])]
@@ -44,26 +119,23 @@ def judge_dschat_log(log: Log) -> list[Episode]:
     return _answer_episodes(log, CLIPPED_CAUSE if clipped else OTHER_CAUSE) + episodes + losses
 
 
-def with_answer_figures(log: Log) -> Log:
+def _with_answer_figures(rows: list[Row], samples: list[Sample]) -> list[Row]:
     """Adds the length and empty share of the printed answers to the rows, for the plots."""
     lengths: dict[int, list[int]] = defaultdict(list)
-    for sample in log.samples:
+    for sample in samples:
         lengths[sample.step].append(len(words(sample.answer)))
     figures = {
         step: {"answer_words": fmean(counts), "empty_share": counts.count(0) / len(counts)}
         for step, counts in lengths.items()
     }
-    rows = [Row(row.step, row.values | figures.pop(row.step, {})) for row in log.rows]
+    rows = [Row(row.step, row.values | figures.pop(row.step, {})) for row in rows]
     rows += [Row(step, values) for step, values in figures.items()]
-    return replace(log, rows=sorted(rows, key=lambda row: row.step))
+    return sorted(rows, key=lambda row: row.step)
 
 
 def _step_findings(rows: Sequence[Row]) -> list[Finding]:
     step = rows[-1].step
-    rewards, critic_losses = (
-        [row.values[name] for row in rows if math.isfinite(row.values.get(name, math.nan))]
-        for name in ("reward", "critic_loss")
-    )
+    rewards, critic_losses = finite_values(rows, "reward"), finite_values(rows, "critic_loss")
     found = [
         replace(finding, message=finding.message.replace("critic.learning_rate", "--critic_learning_rate"))
         for finding in detectors.diverging_critic(critic_losses, step)
