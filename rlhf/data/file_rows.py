@@ -52,8 +52,9 @@ def _text_file(path: Path, encoding: str | None, notes: Notes) -> TextFile:
     opening = "".join(islice(file.lines(), 20))
     if opening.count("\0") > max(4, len(opening) / 100):
         raise InputError(f"{path} is not text. Save it as JSONL, JSON, CSV, TSV, Parquet or plain text.")
-    if file.encoding not in (encoding, *UNICODE):
-        example = next((word for line in file.lines() for word in line.split(" ") if not word.isascii()), "")
+    # Plain ASCII with a stray control code is given a code page's name too, and needs no note.
+    accented = (word for line in file.lines() for word in line.split(" ") if not word.isascii())
+    if file.encoding not in (encoding, *UNICODE) and (example := next(accented, None)):
         notes.add(
             f"{path} is not UTF-8 and was read as {file.encoding}. "
             f"If {example.strip()[:40]!r} looks wrong, set data.encoding."

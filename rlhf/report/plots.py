@@ -203,7 +203,7 @@ def _svg(axes: "Axes") -> Markup:
     from matplotlib.backends.backend_svg import FigureCanvasSVG
 
     output = io.StringIO()
-    FigureCanvasSVG(axes.figure).print_svg(output, metadata=_NO_METADATA)
+    FigureCanvasSVG(axes.get_figure(root=True)).print_svg(output, metadata=_NO_METADATA)
     svg = output.getvalue()
     for name, stand_in in _COLOURS.items():
         svg = svg.replace(stand_in, f"var(--{name})")

@@ -96,7 +96,15 @@ def test_a_windows_code_page_is_recognised_and_named(tmp_path, encoding, prompts
 
 @pytest.mark.parametrize(
     "text",
-    ["é", "GIF89a is what?", "%PDF- é", "a\x07\x1b(B b", "C +ADw- ~{ab~}", '<meta charset="cp1251"> é'],
+    [
+        "é",
+        "page " * 40 + "\x0c2",
+        "GIF89a is what?",
+        "%PDF- é",
+        "a\x07\x1b(B b",
+        "C +ADw- ~{ab~}",
+        '<meta charset="cp1251"> é',
+    ],
 )
 def test_valid_utf8_is_read_as_utf8_whatever_it_resembles(tmp_path, text):
     (tmp_path / "p.txt").write_bytes(text.encode())
