@@ -135,8 +135,8 @@ def estimate_memory(
     weights += held
     sampling = max(sampling, visiting) + _decoding_bytes(config, size, ranks, length, budget)
     peak = weights + optimizer + max(gradients + activations, lasting + sampling)
-    parts = (peak, weights, optimizer, gradients, activations, sampling)
-    return MemoryEstimate(*(part / GB for part in parts), *estimate_disk(config)[:2])
+    parts = (part / GB for part in (peak, weights, optimizer, gradients, activations, sampling))
+    return MemoryEstimate(*(*parts, *estimate_disk(config)[:2]))
 
 
 def _frozen_bytes(config: Config, size: int, ranks: int) -> tuple[float, float]:
