@@ -37,8 +37,9 @@ def find_launch() -> Launch | None:
         if names[0] == "SLURM_PROCID" and "SLURM_PTY_PORT" in os.environ:
             return None  # in the shell of `srun --pty`, no other task runs this command
         on_node = os.environ.get(local_size) or os.environ.get("LOCAL_SIZE", "1")
-        launch = Launch(*(int(os.environ[name]) for name in names), int(re.split("[(,]", on_node)[0]))
-        return launch if launch.size > 1 or names[0] == "RANK" else None
+        rank, size, local_rank = (int(os.environ[name]) for name in names)
+        launch = Launch(rank, size, local_rank, int(re.split("[(,]", on_node)[0]))  # Slurm writes 4(x2),3
+        return launch if size > 1 or names[0] == "RANK" else None
     return None
 
 

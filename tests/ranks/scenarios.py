@@ -3,10 +3,13 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import torch
 
 import rlhf
+from rlhf.engine.start import start_engine
 from tests.helpers import configure, function, ruin_a_weight, train_with
 
 ONE_UPDATE = (
@@ -68,10 +71,25 @@ def nan_on_rank_one(trainer, step):
         trainer.parts.actor.module.transformer.lm_head.register_forward_hook(spoil)
 
 
+def sharding_costs(config):
+    """The collectives of one gather of 200 MB of weights, and the memory that a rank holds after it."""
+    engine, world_group = start_engine(config)[0], torch.distributed.group.WORLD
+    engine.frozen(torch.nn.Linear(2048, 2048), shard=True, offload=False)  # DeepSpeed's one-off costs
+    memory = psutil.Process().memory_info().rss
+    layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(50)))
+    model = engine.frozen(layers, shard=True, offload=False)
+    before = world_group._get_sequence_number_for_group()
+    with model.inference(many_passes=True):
+        collectives = world_group._get_sequence_number_for_group() - before
+    held = psutil.Process().memory_info().rss - memory
+    return SimpleNamespace(status={"collectives": collectives, "megabytes": held / 2**20})
+
+
 def scenarios(world, out):
     def config(name, *overrides):
         return configure(world, out / name, *SMALL, *overrides)
 
+    yield "costs", lambda name: sharding_costs(config(name, "train.gather_for_rollout=true"))
     for stage in range(4):
         yield f"stage{stage}", lambda name, s=stage: rlhf.train(config(name, *ONE_UPDATE, *stages(s)))
     yield (

@@ -88,6 +88,12 @@ def test_in_16_bits_a_learning_rate_of_zero_exports_the_start(world, out, name):
     assert all(weight.equal(start[key]) for key, weight in critic.items())
 
 
+def test_a_rank_gathers_in_buckets_and_then_holds_only_its_shards(out):
+    costs = json.loads((out / "costs.rank0").read_text())
+    assert costs["collectives"] == 2
+    assert costs["megabytes"] < 130  # the shards take 100
+
+
 def test_a_rank_with_only_nan_rewards_still_takes_part(out):
     assert outcome(out, "nan_reward") == "completed"
     assert all(row["applied"] for row in rows(out / "nan_reward"))
