@@ -24,11 +24,11 @@ from rlhf.config import with_overrides
 from rlhf.demo.dialogues import prompts
 from rlhf.demo.world import settings
 from rlhf.engine.start import plain_engine
-from rlhf.training.assembly import assemble
-from rlhf.training.ending import finish
-from rlhf.training.observer import Observer
-from rlhf.training.result import Result
-from rlhf.training.trainer import Trainer
+from rlhf.loop.ending import finish
+from rlhf.loop.observer import Observer
+from rlhf.loop.result import Result
+from rlhf.loop.trainer import Trainer
+from rlhf.tasks.train import assemble
 
 Reward = Callable[[str, str], float] | str
 """A function of prompt and answer, or the name of a reward model in the world."""
@@ -107,7 +107,7 @@ def run(
         nonlocal step
         step = trainer.progress.step + 1
         if fault == "inf" and step == FAULT_STEPS[-1]:
-            next(w for name, w in trainer.parts.actor.module.named_parameters() if "fc1" in name).data[
+            next(w for name, w in trainer.task.actor.module.named_parameters() if "fc1" in name).data[
                 0, 0
             ] = torch.inf
         return False

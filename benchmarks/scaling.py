@@ -15,9 +15,9 @@ from benchmarks.timing import Timings, in_fresh_process, now, time_our_steps
 from rlhf.config import with_overrides
 from rlhf.demo.dialogues import prompts
 from rlhf.engine.start import plain_engine
-from rlhf.training.assembly import assemble
-from rlhf.training.observer import Observer
-from rlhf.training.trainer import Trainer
+from rlhf.loop.observer import Observer
+from rlhf.loop.trainer import Trainer
+from rlhf.tasks.train import assemble
 
 
 class Size(NamedTuple):

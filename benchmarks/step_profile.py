@@ -15,8 +15,8 @@ from benchmarks.timing import now
 from benchmarks.workloads import WORKLOADS, Job
 from rlhf.config import with_overrides
 from rlhf.engine.start import plain_engine
-from rlhf.training.assembly import assemble
-from rlhf.training.observer import Observer
+from rlhf.loop.observer import Observer
+from rlhf.tasks.train import assemble
 
 _MATRIX_PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise"}
 

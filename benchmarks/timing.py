@@ -21,10 +21,11 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.measuring import quieten, read_rows
 from rlhf.config import Config, with_overrides
 from rlhf.engine.start import plain_engine
-from rlhf.training import passes, rollouts
-from rlhf.training.assembly import assemble
-from rlhf.training.observer import Observer
-from rlhf.training.trainer import Trainer
+from rlhf.loop.observer import Observer
+from rlhf.loop.trainer import Trainer
+from rlhf.loop.updates import Updates
+from rlhf.rollout import sampler
+from rlhf.tasks.train import assemble
 
 
 def now() -> float:
@@ -120,23 +121,24 @@ def time_our_steps(
     folder = Path(config.output_dir)
     trainer = assembled(config)
     timings = Timings()
-    roll_out = trainer.roll_out
+    task = trainer.task
+    roll_out = task.roll_out
 
-    def noting_answers() -> rollouts.Rollout:
-        rollout = roll_out()
+    def noting_answers(position: int) -> sampler.Rollout:
+        rollout = roll_out(position)
         timings.answer_tokens.append(fmean(answer.tokens for answer in rollout.stats))
         timings.answers.append({tuple(answer.prompt.tokens): answer.tokens for answer in rollout.answers})
         return rollout
 
-    trainer.roll_out = noting_answers
-    timings.watch(rollouts, "sample", "generation")
-    timings.watch(rollouts, "_replay_reference", "reference")
-    timings.watch(trainer, "score", "reward")
-    timings.watch(passes, "critic_pass", "critic")
-    timings.watch(passes, "actor_pass", "actor")
-    timings.watch(trainer.updater, "_apply", "optimizers")
+    task.roll_out = noting_answers
+    timings.watch(sampler, "generate", "generation")
+    timings.watch(task.parts.sampler, "_replay_reference", "reference")
+    timings.watch(task, "score", "reward")
+    timings.watch(task.algorithm, "estimate", "critic")
+    timings.watch(task.updater, "_actor_pass", "actor")
+    timings.watch(Updates, "apply", "optimizers")
     timings.watch(trainer.monitor, "review", "guards")
-    timings.watch(trainer, "save", "checkpoints")
+    timings.watch(trainer.timeline, "save", "checkpoints")
     with closing(trainer.recorder):
         trainer.run(interrupted=lambda: bool(timings.lap()))
         timings.lap()
@@ -145,9 +147,9 @@ def time_our_steps(
             print_profile(lambda: trainer.run(interrupted=lambda: False))
         if with_probe:
             start = now()
-            timings.healthy = not trainer.probe.verdict(trainer.progress.step, trainer.learners).findings
+            timings.healthy = not task.verdict(trainer.progress.step).findings
             probed = now()
-            trainer.save()
+            trainer.timeline.save()
             timings.probe_seconds, timings.save_seconds = probed - start, now() - probed
     timings.rows = read_rows(folder / "metrics.jsonl")
     timings.peak_gb = peak_gigabytes()

@@ -15,8 +15,8 @@ from benchmarks.shapes import write_reported_setup
 from benchmarks.timing import now
 from rlhf.config import with_overrides
 from rlhf.engine.start import start_engine
-from rlhf.training.assembly import assemble
-from rlhf.training.observer import Observer
+from rlhf.loop.observer import Observer
+from rlhf.tasks.train import assemble
 
 
 def measure(models: Path, gather: bool) -> None:
@@ -37,10 +37,10 @@ def measure(models: Path, gather: bool) -> None:
         seconds = []
         for _ in range(3):
             start = now()
-            trainer.roll_out()
+            trainer.task.roll_out(0)
             seconds.append(now() - start)
         with profile(activities=[ProfilerActivity.CPU]) as profiled:
-            rollout = trainer.roll_out()
+            rollout = trainer.task.roll_out(0)
     if engine.ranks.is_main:
         collectives = sum(event.name.startswith("c10d::") for event in profiled.events())
         longest = max(answer.tokens for answer in rollout.stats)

@@ -7,21 +7,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlhf.compat.callback import GuardCallback
     from rlhf.config import Config
-    from rlhf.errors import InputError
-    from rlhf.guards.callback import GuardCallback
-    from rlhf.training.result import Result
-    from rlhf.training.run import train
+    from rlhf.core.errors import InputError
+    from rlhf.loop.result import Result
+    from rlhf.tasks.train import train
 
 __all__ = ["Config", "GuardCallback", "InputError", "Result", "train"]
 
 # Imported on first use, so that `rlhf --help` and `rlhf report` never load torch.
 _HOMES = {
     "Config": "rlhf.config",
-    "GuardCallback": "rlhf.guards.callback",
-    "InputError": "rlhf.errors",
-    "Result": "rlhf.training.result",
-    "train": "rlhf.training.run",
+    "GuardCallback": "rlhf.compat.callback",
+    "InputError": "rlhf.core.errors",
+    "Result": "rlhf.loop.result",
+    "train": "rlhf.tasks.train",
 }
 
 

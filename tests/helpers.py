@@ -17,12 +17,12 @@ from rlhf.data.prompt import Prompt
 from rlhf.demo.world import settings
 from rlhf.engine.plain import PlainEngine
 from rlhf.engine.start import start_engine
+from rlhf.loop.ending import finish
+from rlhf.loop.observer import Observer
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor
-from rlhf.rollout.sampler import sample
-from rlhf.training.assembly import assemble
-from rlhf.training.ending import finish
-from rlhf.training.observer import Observer
+from rlhf.rollout.generate import generate
+from rlhf.tasks.train import assemble
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent
@@ -72,7 +72,7 @@ def answers_of(model, vocabulary, prompts, floor=0, first_seed=0, markers=(), **
     )
     seeds = [(first_seed + index,) for index in range(len(prompts))]
     with model.inference():
-        return sample(model, [Prompt("", tokens) for tokens in prompts], seeds, distribution, vocabulary)
+        return generate(model, [Prompt("", tokens) for tokens in prompts], seeds, distribution, vocabulary)
 
 
 def function(name):

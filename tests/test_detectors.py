@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from rlhf.config import with_overrides
+from rlhf.core.findings import Finding
 from rlhf.guards import detectors
-from rlhf.guards.findings import Finding
 from rlhf.guards.health import AnswerStats, Health, Norms
-from rlhf.guards.monitor import Monitor, StepNumbers
+from rlhf.guards.history import StepNumbers
+from rlhf.guards.monitor import Monitor
 from rlhf.guards.policy import Policy
 from rlhf.guards.verdict import Verdict, judge
 
@@ -92,9 +93,9 @@ def test_norms_follow_the_reference():
 @pytest.mark.parametrize("changes", [{"early_end": 0.9}, {"content": 8}])
 def test_the_floor_does_not_blind_the_detector_at_one_answer_a_step(changes):
     config = with_overrides({"actor": {"model": "a"}, "reward": {"model": "r"}, "data": {"path": "d"}})
-    monitor, probes, events = Monitor(config, REFERENCE, floor=8), [], []
+    monitor, probes, events = Monitor(config), [], []
     for step, answer in enumerate(answers(6, **changes), 1):
-        numbers = StepNumbers([answer], [float(step)], 0.1, 1.0, None)
+        numbers = StepNumbers({}, [answer], [float(step)], REFERENCE, floor=8)
         events += monitor.review(step, numbers, lambda: probes.append(1) or Verdict([]), False, 0)[0]
     assert [(event.kind, event.action) for event in events] == [("eos_collapse", "warn")]
     assert len(probes) == 1

@@ -62,8 +62,8 @@ def test_guards_escalate_from_a_warning_to_a_stop(world, tmp_path):
 
     def silence(trainer, step):  # an actor that no reward can cure
         if step == 1:
-            ending = 30.0 * trainer.parts.vocabulary.is_end
-            trainer.parts.actor.module.transformer.lm_head.register_forward_hook(
+            ending = 30.0 * trainer.task.parts.sampler.vocabulary.is_end
+            trainer.task.actor.module.transformer.lm_head.register_forward_hook(
                 lambda *call: call[-1] + ending
             )
 
@@ -87,7 +87,7 @@ def test_a_wild_learning_rate_is_rolled_back_and_lowered(world, tmp_path):
 def test_a_diverging_critic_is_rolled_back(world, tmp_path):
     def inflate(trainer, step):
         if step == 2:
-            trainer.learners["critic"].write("head.bias", "weight", torch.tensor([1e3]))
+            trainer.task.learners["critic"].write("head.bias", "weight", torch.tensor([1e3]))
 
     assert train_with(configure(world, tmp_path, "train.steps=9"), inflate).status == "completed"
     assert ("critic_divergence", "rollback") in decisions(tmp_path)
@@ -99,7 +99,7 @@ def test_an_inf_in_the_weights_is_undone_also_across_a_resume(world, tmp_path):
 
     def ruin(trainer, step):
         if step == 5:
-            ruin_a_weight(trainer.learners["actor"])
+            ruin_a_weight(trainer.task.learners["actor"])
 
     assert train_with(configure(world, tmp_path / "straight", *settings), ruin).exit_code == 0
     rlhf.train(configure(world, tmp_path / "resumed", *settings, "train.steps=4"))
@@ -115,7 +115,7 @@ def test_a_rollback_past_a_damaged_checkpoint_names_the_one_it_restored(world, t
     def ruin(trainer, step):
         if step == 3:
             (tmp_path / "checkpoints" / "step-000002" / "manifest.json").write_text("{")
-            ruin_a_weight(trainer.learners["actor"])
+            ruin_a_weight(trainer.task.learners["actor"])
 
     result = train_with(configure(world, tmp_path, "train.steps=6", "checkpoint.every=2"), ruin)
     (rollback,) = (event for event in result.events if event.action == "rollback")
@@ -124,7 +124,9 @@ def test_a_rollback_past_a_damaged_checkpoint_names_the_one_it_restored(world, t
 
 def test_damage_in_the_last_step_is_caught_before_the_export(world, tmp_path):
     config = configure(world, tmp_path, "checkpoint.every=2")
-    result = train_with(config, lambda trainer, step: step == 3 and ruin_a_weight(trainer.learners["critic"]))
+    result = train_with(
+        config, lambda trainer, step: step == 3 and ruin_a_weight(trainer.task.learners["critic"])
+    )
     assert (result.status, result.exported_step) == ("stopped", 2)
     assert "critic's transformer.decoder.layers.0.fc1.weight" in result.message
 
@@ -132,7 +134,9 @@ def test_damage_in_the_last_step_is_caught_before_the_export(world, tmp_path):
 def test_a_nan_gradient_is_named_and_skips_both_models(world, tmp_path):
     def spoil(trainer, step):
         if step == 1:
-            trainer.learners["critic"].module.head.bias.register_hook(lambda gradient: gradient * math.nan)
+            trainer.task.learners["critic"].module.head.bias.register_hook(
+                lambda gradient: gradient * math.nan
+            )
 
     result = train_with(configure(world, tmp_path, "train.steps=2", "guards.enabled=false"), spoil)
     assert "gradient of the critic's head.bias" in result.events[0].message
@@ -192,7 +196,9 @@ def test_a_one_word_task_learns_without_rambling_or_alarms(world, tmp_path):
 
 def test_a_run_whose_every_update_was_undone_is_no_success(world, tmp_path):
     config = configure(world, tmp_path, "checkpoint.every=3")
-    result = train_with(config, lambda trainer, step: step == 3 and ruin_a_weight(trainer.learners["actor"]))
+    result = train_with(
+        config, lambda trainer, step: step == 3 and ruin_a_weight(trainer.task.learners["actor"])
+    )
     assert (result.exit_code, result.exported_step) == (3, 0)
 
 

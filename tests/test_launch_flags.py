@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from rlhf.cli import deepspeed_chat
-from rlhf.cli.deepspeed_chat_flags import FLAGS
+from rlhf.compat.deepspeed_chat.flags import FLAGS
 from rlhf.config import Config
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MODELS = ["--actor_model_name_or_path", "sft", "--critic_model_name_or_path", "rm"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rlhf.cli.deepspeed_chat import translate
+from rlhf.compat.deepspeed_chat.settings import translate
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 RECORDER = """

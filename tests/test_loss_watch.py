@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rlhf.guards.losses import LossWatch
+from rlhf.guards.loss_watch import LossWatch
 
 
 def found(losses, grad_norms=None, watch=None):

@@ -4,12 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from rlhf.ppo import losses
-from rlhf.ppo.advantages import Whitener, gae, length_mask, token_rewards
-from rlhf.ppo.kl import KLController, drift
-from rlhf.ppo.schedule import learning_rate_factor
-from rlhf.ppo.scores import Calibration, demote, limit
+
+from rlhf.algorithms.advantages import Whitener, gae, length_mask, token_rewards
+from rlhf.algorithms.kl import KLController, drift
+from rlhf.loop.schedule import learning_rate_factor
+from rlhf.rewards.shaping import Calibration, demote, limit
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 lengths = st.lists(st.integers(1, 9), min_size=1, max_size=4)

@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
+from rlhf.compat.precision import precision_findings
 from rlhf.engine.device import Device, describe_device
-from rlhf.guards.precision import precision_findings
 
 V100 = Device("cuda", "Tesla V100", (7, 0))
 T4 = Device("cuda", "Tesla T4", (7, 5))
@@ -54,5 +54,5 @@ def test_a_cpu_is_described():
 
 
 def test_importing_the_plain_guards_loads_no_torch():
-    code = "import sys, rlhf.guards.precision, rlhf.guards.losses; sys.exit('torch' in sys.modules)"
+    code = "import sys, rlhf.compat.precision, rlhf.guards.loss_watch; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

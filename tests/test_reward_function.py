@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rlhf.config.reward import RewardSource
+from rlhf.core.errors import InputError, RewardError
 from rlhf.data.prompt import Prompt
-from rlhf.errors import InputError, RewardError
 from rlhf.rewards.function import FunctionReward
 
 PROMPTS = [

@@ -13,8 +13,8 @@ from rlhf import InputError
 from rlhf.data.prompt import Prompt
 from rlhf.engine.start import plain_engine
 from rlhf.models.files import load_tokenizer
-from rlhf.models.reward import ModelReward
 from rlhf.models.value import Format, detect_format
+from rlhf.rewards.reward_model import ModelReward
 from tests.helpers import configure, tiny_model
 
 PROMPT = Prompt("Fix my bike:", [2])

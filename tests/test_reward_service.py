@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rlhf.config.reward import RewardSource
+from rlhf.core.errors import InputError, RewardError
 from rlhf.data.prompt import Prompt
-from rlhf.errors import InputError, RewardError
 from rlhf.rewards import service
 from rlhf.rewards.service import ServiceReward
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from rlhf.config.schema import GenerationConfig
-from rlhf.guards.text import distinct_share, words
+from rlhf.core.words import distinct_share, words
 from rlhf.models.actor import load_language_model
 from rlhf.models.loading import LoadOptions
 from rlhf.rollout.content import ContentCounter, Vocabulary

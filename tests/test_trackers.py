@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rlhf.config.schema import LogConfig
-from rlhf.errors import InputError, StorageError
+from rlhf.core.errors import InputError, StorageError
 from rlhf.runs.trackers import Trackers, check_trackers
 
 

@@ -60,9 +60,9 @@ def test_the_run_folder_keeps_the_contract(world, tmp_path):
 
     again = load_config(tmp_path / "config.yaml", [f"output_dir={tmp_path / 'again'}"])
     assert rows(rlhf.train(again).output_dir) == rows(tmp_path)
-    warm = trainer_for(configure(world, tmp_path / "warm", f"critic.model={tmp_path / 'critic'}")).learners[
-        "critic"
-    ]
+    warm = trainer_for(
+        configure(world, tmp_path / "warm", f"critic.model={tmp_path / 'critic'}")
+    ).task.learners["critic"]
     assert torch.equal(
         warm.read("head.weight", "weight"),
         load_file(tmp_path / "critic" / "value_head.safetensors")["weight"],
@@ -208,14 +208,14 @@ def test_a_merged_lora_export_gives_the_trained_logits(world, tmp_path, family):
     folder = train_with(
         on(world, tmp_path, family, *lora), lambda trainer, _: trainers.append(trainer)
     ).output_dir
-    parts, span = trainers[0].parts, Span([2, 300, 301, 302], 0)
+    parts, span = trainers[0].task.parts, Span([2, 300, 301, 302], 0)
     exported, original = (
         AutoModelForCausalLM.from_pretrained(f)(torch.tensor([span.tokens])).logits[0]
         for f in (folder / "actor", tmp_path / "run-model")
     )
-    assert parts.reference.module is parts.actor.module
+    assert parts.sampler.reference.module is parts.actor.module
     assert torch.allclose(read_spans(parts.actor, [span])[0], exported, atol=1e-4)
-    assert torch.allclose(read_spans(parts.reference, [span])[0], original, atol=1e-4)
+    assert torch.allclose(read_spans(parts.sampler.reference, [span])[0], original, atol=1e-4)
     assert not torch.allclose(exported, original, atol=1e-2)
 
 
@@ -233,9 +233,11 @@ def test_starting_from_an_adapter_the_reference_includes_it(world, tmp_path):
             "actor.lora_rank=2",
             function("kind_words"),
         )
-    ).parts
+    ).task.parts
     expected = adapted(torch.tensor([[2, 300, 301]])).logits[0]
-    assert torch.allclose(read_spans(parts.reference, [Span([2, 300, 301], 0)])[0], expected, atol=1e-4)
+    assert torch.allclose(
+        read_spans(parts.sampler.reference, [Span([2, 300, 301], 0)])[0], expected, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

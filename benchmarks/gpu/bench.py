@@ -62,7 +62,7 @@ class Bench:
                 config = opt_config("tiny" if self.tiny else shape.removeprefix("opt-"), **common)
                 config.vocab_size = _TINY["vocab_size"] if self.tiny else config.vocab_size
             else:
-                # Llama's class at Qwen2.5's sizes: transformers gives a Qwen folder its own kind of tokenizer.
+                # Llama's class at Qwen2.5's sizes, since a Qwen folder gets its own kind of tokenizer.
                 config = AutoConfig.for_model("llama", **_QWEN | common | (_TINY if self.tiny else {}))
             auto_class = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
             torch.manual_seed(0)

@@ -19,7 +19,7 @@ from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor
-from rlhf.rollout.sampler import sample
+from rlhf.rollout.generate import generate
 
 
 class Actor:
@@ -34,7 +34,9 @@ class Actor:
         distribution = Distribution(GenerationConfig(max_answer_tokens=tokens), Floor(self.vocabulary, floor))
         seeds = [(row,) for row in range(len(prompts))]
         with self.placed.inference():
-            return sample(self.placed, [Prompt("", p) for p in prompts], seeds, distribution, self.vocabulary)
+            return generate(
+                self.placed, [Prompt("", p) for p in prompts], seeds, distribution, self.vocabulary
+            )
 
 
 def _logprobs_and_gradient(model: Any, logits: torch.Tensor, answers: list[Answer]) -> list[torch.Tensor]:

@@ -19,8 +19,8 @@ from benchmarks.measuring import read_rows
 from benchmarks.timing import assembled, in_fresh_process, time_our_steps
 from rlhf.config import dump_config, with_overrides
 from rlhf.engine.start import DTYPES
+from rlhf.loop.ending import finish
 from rlhf.models.memory import estimate_memory
-from rlhf.training.ending import finish
 
 _LORA = ["actor.lora_rank=16", "critic.lora_rank=16"]
 _PHASES = ("generation", "reference", "reward", "critic", "actor", "optimizers")
@@ -65,7 +65,7 @@ def recovery(bench: Bench) -> Iterator[tuple[bool, str]]:
 
     def spoil() -> bool:
         if trainer.progress.step == 2:
-            actor = trainer.learners["actor"]
+            actor = trainer.task.learners["actor"]
             name = next(iter(actor.shapes))
             actor.write(name, "weight", torch.full(actor.shapes[name], torch.inf))
         return False

@@ -14,7 +14,7 @@ from rlhf.cli.progress import TerminalObserver
 from rlhf.cli.status import DEGENERATE, HEALTHY, exit_status, quieten_libraries
 from rlhf.cli.training import run_training
 from rlhf.config import load_config
-from rlhf.errors import StorageError
+from rlhf.core.errors import StorageError
 from rlhf.runs.storage import strict_json
 
 app = typer.Typer(
@@ -73,7 +73,7 @@ def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
         settings = load_config(config, overrides or [])
 
         def work(observer: TerminalObserver) -> dict[str, Any]:
-            from rlhf.training.check import check as check_run
+            from rlhf.tasks.check import check as check_run
 
             return check_run(settings, observer)
 
@@ -92,7 +92,7 @@ def evaluate(
     """Compare a run's actor with the reference on held-out prompts, with no floor."""
 
     def work(observer: TerminalObserver) -> dict[str, Any]:
-        from rlhf.training.evaluate_run import evaluate_run
+        from rlhf.tasks.evaluate import evaluate_run
 
         return evaluate_run(run_dir, overrides or [], answers, observer)
 

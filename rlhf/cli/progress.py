@@ -11,9 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.guards.findings import Event
+from rlhf.core.findings import Event
+from rlhf.loop.observer import Observer
 from rlhf.report.terminal import printable
-from rlhf.training.observer import Observer
 
 _STYLES = {"warn": "yellow", "skip": "yellow", "tighten": "yellow", "rollback": "red", "stop": "bold red"}
 

@@ -6,8 +6,8 @@ import sys
 import time
 from collections.abc import Callable
 
+from rlhf.core.errors import InputError, first_line
 from rlhf.core.launcher import is_main_rank
-from rlhf.errors import InputError, first_line
 from rlhf.report.terminal import printable
 
 HEALTHY, BAD_INPUT, DEGENERATE, INTERRUPTED = 0, 2, 3, 130

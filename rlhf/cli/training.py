@@ -16,7 +16,7 @@ def run_training(config: Config, resume: bool) -> int:
 
 def _train(config: Config, resume: bool) -> int:
     from rlhf.cli.progress import TerminalObserver
-    from rlhf.training.run import observed_run
+    from rlhf.tasks.train import observed_run
 
     quieten_libraries()
     console = Console(quiet=not is_main_rank())

@@ -152,6 +152,14 @@ class CheckpointConfig(Section):
     """Steps between checkpoints."""
     keep: int = Field(default=2, ge=1)
     """Recent checkpoints kept, besides the last healthy and the best."""
+    time_share: float | None = Field(default=0.05, gt=0, le=1)
+    """Slow checkpoints are put off to take at most this share of the time. Off if only `every` is set."""
+
+    @model_validator(mode="after")
+    def _a_chosen_interval_is_kept(self) -> Self:
+        if "every" in self.model_fields_set and "time_share" not in self.model_fields_set:
+            self.time_share = None
+        return self
 
 
 class EvalConfig(Section):

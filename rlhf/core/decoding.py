@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import chardet
 
-from rlhf.errors import InputError, first_line
+from rlhf.core.errors import InputError, first_line
 
 MAX_FILE_BYTES = 4 * 2**30  # once unpacked
 

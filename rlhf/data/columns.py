@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 CLEAR_NAMES = ("prompt", "prompts", *CONVERSATION_NAMES, "instruction")

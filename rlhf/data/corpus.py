@@ -8,10 +8,10 @@ import pyarrow
 import pyarrow.compute
 
 from rlhf.config.data import SourceConfig
+from rlhf.core.errors import InputError
 from rlhf.data.columns import plain_name
 from rlhf.data.rows import Notes
 from rlhf.data.sources import Source
-from rlhf.errors import InputError
 
 _TEXT_NAMES = ("text", "content", "document", "prompt")
 

@@ -6,12 +6,12 @@ from itertools import islice
 from pathlib import Path
 
 from rlhf.core.decoding import UNICODE, TextFile, open_bytes
+from rlhf.core.errors import InputError, first_line
 from rlhf.data.columns import plain_name
 from rlhf.data.json_rows import json_rows
 from rlhf.data.limits import check_row_size
 from rlhf.data.rows import Notes, Row
 from rlhf.data.table_rows import table_rows
-from rlhf.errors import InputError, first_line
 
 _FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.data import SourceConfig
+from rlhf.core.errors import InputError, first_line
 from rlhf.data.rows import Row
-from rlhf.errors import InputError, first_line
 
 _MEDIA = ("Image", "Audio", "Video", "Pdf")
 

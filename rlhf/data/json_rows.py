@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from rlhf.core.decoding import TextFile
+from rlhf.core.errors import InputError
 from rlhf.data.limits import check_row_size
 from rlhf.data.rows import Row
-from rlhf.errors import InputError
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,]+|//[^\n]*)*")
 _ENVELOPES = ("data", "rows", "records", "items", "examples", "prompts", "train")

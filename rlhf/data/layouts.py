@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
+from rlhf.core.errors import InputError
 from rlhf.data.columns import CLEAR_NAMES, CONVERSATION_NAMES, plain_name, prompt_column
 from rlhf.data.prompt import ASSISTANT_CUE, Message
 from rlhf.data.rows import Notes, Row
-from rlhf.errors import InputError
 
 Content = str | list[Message]
 

@@ -1,6 +1,6 @@
 """Sizes past which a source is more likely a mistake than a set of prompts."""
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_ROWS = 20_000_000  # of one source of prompts

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from rlhf.config.data import PretrainConfig
+from rlhf.core.errors import InputError
 from rlhf.data.corpus import Corpus
 from rlhf.data.encoder import bare_tokens, opening_tokens
 from rlhf.data.order import index_at
-from rlhf.errors import InputError
 
 _SAMPLES = 16
 _SAMPLE_BYTES = 2048

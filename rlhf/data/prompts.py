@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.config.data import DataConfig, SourceConfig
+from rlhf.core.errors import InputError
 from rlhf.data import limits, splits
 from rlhf.data.columns import PROMPT_NAMES, plain_name
 from rlhf.data.encoder import PromptEncoder
@@ -18,7 +19,6 @@ from rlhf.data.rows import Notes, Row
 from rlhf.data.sources import DEEPSPEED_CHAT_EVAL, DEEPSPEED_CHAT_LOCAL, Source
 from rlhf.data.store import PromptStore, StoredPrompts
 from rlhf.data.tokenizing import tokenized
-from rlhf.errors import InputError
 
 
 @dataclass(frozen=True)

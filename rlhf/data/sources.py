@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.data import SourceConfig
+from rlhf.core.errors import InputError
 from rlhf.data import hub
 from rlhf.data.file_rows import file_rows, named_format
 from rlhf.data.rows import Notes, Row
-from rlhf.errors import InputError
 
 DEEPSPEED_CHAT_LOCAL = "local/jsonfile"
 DEEPSPEED_CHAT_TRAIN = "data/train.json"

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from rlhf.core.decoding import TextFile
+from rlhf.core.errors import InputError
 from rlhf.data import limits
 from rlhf.data.rows import Notes, Row
 from rlhf.data.table_header import WHOLE_LINE, Header, find_header
-from rlhf.errors import InputError
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[][^()\[\]]{0,12}[)\]]")

@@ -6,12 +6,12 @@ from itertools import islice
 from jinja2 import TemplateError
 
 from rlhf.config.data import DataConfig
+from rlhf.core.errors import first_line
 from rlhf.data.encoder import PromptEncoder, plain_text
 from rlhf.data.layouts import Content, Request
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
 from rlhf.data.shorten import shorten
-from rlhf.errors import first_line
 
 _BATCH_ROWS = 512
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 BF16_CAPABILITY = (8, 0)
 INT8_CAPABILITY = (7, 5)

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from rlhf.errors import first_line
+from rlhf.core.errors import first_line
 
 
 class Replayed:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from rlhf.core.stateful import StatefulFields
+
 _BETAS = (0.9, 0.95)
 _EPSILON = 1e-6
 """Large enough that a gradient of pure rounding noise is not blown up to a full step."""
@@ -76,7 +78,7 @@ class AdamW(torch.optim.Optimizer):
 
 
 @dataclass
-class LossScale:
+class LossScale(StatefulFields):
     """fp16's loss scale, shared by actor and critic so that they overflow and recover together."""
 
     value: float = 1.0
@@ -86,6 +88,10 @@ class LossScale:
     @classmethod
     def for_dtype(cls, dtype: torch.dtype) -> "LossScale":
         return cls(2.0**12, enabled=True) if dtype == torch.float16 else cls()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["enabled"] == self.enabled:  # a run may be resumed in another type
+            super().load_state_dict(state)
 
     def back_off(self) -> bool:
         """False at the floor, where the scale is no longer to blame."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 T = TypeVar("T")
 

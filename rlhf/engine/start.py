@@ -10,13 +10,13 @@ from importlib.util import find_spec
 import torch
 
 from rlhf.config import Config
+from rlhf.core.errors import InputError
 from rlhf.core.launcher import Launch, find_launch, rendezvous
 from rlhf.engine.base import Engine
 from rlhf.engine.cpu.heap import keep_freed_memory
 from rlhf.engine.device import Device, describe_device, require_kernels, unused_gpu_warning
 from rlhf.engine.plain import PlainEngine
 from rlhf.engine.ranks import Ranks
-from rlhf.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlhf.guards.findings import Finding, Kind
+from rlhf.core.findings import Finding, Kind
 from rlhf.guards.health import Figure, Health
 
 DEFAULT_KL_TARGET = 6.0
@@ -12,8 +12,6 @@ SILENT_SHARE = 0.8
 """An actor with more empty answers than this is unhealthy whatever its reference does."""
 _FEW_WORDS = 4
 """A reference whose median answer is shorter has a task with short answers: length says nothing."""
-CRITIC_LOSS_LIMIT = 200.0
-"""Returns are in σ, so this is a value that is off by 20σ."""
 
 ADVICE: dict[Kind, str] = {
     "eos_collapse": "The reward probably pays for ending early (`rlhf check` shows it), or the learning "
@@ -73,13 +71,13 @@ def symptoms(actor: Health, reference: Health, kl_target: float | None = None) -
         found.append(Symptom("eos_collapse", seen, actor.empty.mean / SILENT_SHARE, 0.0))
     if reference.median_length >= _FEW_WORDS:
         shrunk = "Answers have shrunk to {:.1f} content tokens"
-        found.append(_fall("eos_collapse", shrunk, actor.length, reference.length, 0.4))
+        found.append(fall("eos_collapse", shrunk, actor.length, reference.length, 0.4))
         if reference.commonest.mean < 0.25:
             same = "{:.0%} of prompts get one and the same answer"
             found.append(_change("repetition", same, actor.commonest, reference.commonest, 0.5))
     if reference.entropy.mean > 8:
         entropy = "Entropy is {:.2f} nats a token"
-        found.append(_fall("entropy_collapse", entropy, _per_token(actor), _per_token(reference), 0.1))
+        found.append(fall("entropy_collapse", entropy, _per_token(actor), _per_token(reference), 0.1))
     target = kl_target or DEFAULT_KL_TARGET
     # Six times the target, but a few tokens of gibberish cost less, and a long answer may cost more.
     kl_limit = max(min(6 * target, 3 * actor.tokens), 1.5 * target, 0.75 * actor.tokens)
@@ -100,29 +98,6 @@ def findings(found: Sequence[Symptom], step: int) -> list[Finding]:
     return [finding(symptom.kind, step, symptom.seen) for symptom in worst.values()]
 
 
-def leaning_on_floor(actor: Health, reference: Health, floor: int, step: int) -> list[Finding]:
-    """What answers sampled with a floor give away: that they would have ended sooner without it."""
-    eager = actor.extra_early_end
-    seen = f"The actor is {eager.mean:.0%} likelier than the reference to end below the floor of {floor}"
-    found = [Symptom("eos_collapse", seen, eager.mean / 0.25, eager.error / 0.25)]
-    if floor and reference.length.mean > floor + 1:
-        past, usual = (Figure(h.length.mean - floor, h.length.error) for h in (actor, reference))
-        found.append(_fall("eos_collapse", "Answers end {:.1f} tokens past the floor", past, usual, 0.25))
-    return findings(found, step)
-
-
-def constant_reward(signals: Sequence[float], step: int) -> list[Finding]:
-    if len(signals) < 32 or not math.isclose(min(signals), max(signals), abs_tol=1e-6):
-        return []
-    return [finding("reward_saturation", step, f"The last {len(signals)} answers all got the same reward")]
-
-
-def diverging_critic(losses: Sequence[float], step: int) -> list[Finding]:
-    if len(losses) < 5 or min(losses[-5:]) < CRITIC_LOSS_LIMIT:
-        return []
-    return [finding("critic_divergence", step, f"The critic's loss has stayed high, now {losses[-1]:.3g}")]
-
-
 def _against(seen: str, actor: Figure, reference: Figure) -> str:
     number = seen[seen.index("{") : seen.index("}") + 1]
     return f"{seen.format(actor.mean)} (reference: {number.format(reference.mean)})"
@@ -133,7 +108,7 @@ def _change(kind: Kind, seen: str, actor: Figure, reference: Figure, limit: floa
     return Symptom(kind, _against(seen, actor, reference), (actor.mean - reference.mean) / limit, error)
 
 
-def _fall(kind: Kind, seen: str, actor: Figure, reference: Figure, to_share: float) -> Symptom:
+def fall(kind: Kind, seen: str, actor: Figure, reference: Figure, to_share: float) -> Symptom:
     ratio = actor.mean / reference.mean
     error = math.hypot(actor.error, ratio * reference.error) / reference.mean
     return Symptom(

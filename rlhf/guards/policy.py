@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlhf.guards.findings import Action, Event, Finding
+from rlhf.core.findings import Event, Finding
 
 _MAX_TIGHTNESS = 5
 _STEPS_TO_LOOSEN = 25
@@ -34,21 +34,21 @@ class Policy:
         """`urgent` marks damage that more training will not undo."""
         self.strikes += 1
         self.calm_since = finding.step
-        events = [_event(finding, "warn")] if self.strikes == 1 else []
+        events = [finding.decided("warn")] if self.strikes == 1 else []
         if self.strikes == 1 and not urgent:
             return events
         if self.strikes == 2 and not urgent:
-            return [_event(finding, "tighten", self._tighten(0.7))]
+            return [finding.decided("tighten", self._tighten(0.7))]
         if healthy_step is None:
-            return [*events, _event(finding, "stop", _NEVER_HEALTHY)]
+            return [*events, finding.decided("stop", _NEVER_HEALTHY)]
         if self.rollbacks >= self.max_rollbacks:
-            return [*events, _event(finding, "stop", f"Stopping after {self.rollbacks} rollbacks.")]
+            return [*events, finding.decided("stop", f"Stopping after {self.rollbacks} rollbacks.")]
         # One non-finite spell may be a hardware fault; a second is the settings'.
         if finding.kind != "non_finite" or self.rollbacks:
-            events.append(_event(finding, "tighten", self._tighten(0.1 if urgent else 0.7)))
+            events.append(finding.decided("tighten", self._tighten(0.1 if urgent else 0.7)))
         self.rollbacks += 1
         self.strikes = 0
-        return [*events, _event(finding, "rollback", f"Back to the weights of step {healthy_step}.")]
+        return [*events, finding.decided("rollback", f"Back to the weights of step {healthy_step}.")]
 
     def relax(self, step: int) -> None:
         """Call after a healthy probe."""
@@ -70,7 +70,3 @@ class Policy:
             f"Now KL penalty ×{self.kl_scale:g}, learning rates ×{self.learning_rate_scale:.2g}, "
             f"degenerate answers −{self.degenerate_penalty:g}σ."
         )
-
-
-def _event(finding: Finding, action: Action, outcome: str = "") -> Event:
-    return Event(finding.step, finding.kind, action, f"{finding.message} {outcome}".strip())

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from rlhf.core.findings import Finding
 from rlhf.guards import detectors
-from rlhf.guards.findings import Finding
 from rlhf.guards.health import AnswerStats, Health
 
 _CLEAR = 0.85

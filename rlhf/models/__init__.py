@@ -1,1 +1,1 @@
-"""Actor, critic, reward and reference models: load, forward, export."""
+"""Actor, critic and reference: load and forward."""

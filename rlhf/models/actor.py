@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from rlhf.config.schema import LearnerConfig
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 from rlhf.models.batch import Batch, SpanModel
 from rlhf.models.layers import recompute_layers
 from rlhf.models.loading import LoadOptions, load_transformer

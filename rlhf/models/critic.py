@@ -7,12 +7,14 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.config import Config
-from rlhf.engine.base import WEIGHT, Learner
+from rlhf.core.errors import InputError
+from rlhf.engine.base import WEIGHT, Engine, Learner
 from rlhf.engine.ranks import Ranks
-from rlhf.errors import InputError
 from rlhf.models import files, value
+from rlhf.models.actor import make_trainable
 from rlhf.models.batch import Span, read_spans
-from rlhf.models.loading import LoadOptions, load_transformer
+from rlhf.models.loading import LoadOptions, learner_options, load_transformer
+from rlhf.models.lora import share_frozen_weights
 from rlhf.models.value import Format, Head, ValueModel
 
 
@@ -35,8 +37,18 @@ def shares_trunk(config: Config) -> bool:
     return whole_and_frozen and critic_start(config) == config.actor.model
 
 
-def load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
+def place_critic(config: Config, engine: Engine, actor: Learner) -> tuple[Learner, bool]:
     """The critic, and whether its head still scores on a reward model's own scale."""
+    options = learner_options(config, engine, config.critic.lora_rank)
+    module, on_raw_scale = engine.ranks.together(lambda: load_critic(config, options))
+    torch.manual_seed(config.seed)
+    make_trainable(module, config.critic)
+    if shares_trunk(config):
+        share_frozen_weights(module.transformer, actor.module.transformer.base_model)
+    return engine.learner(module, config.critic), on_raw_scale
+
+
+def load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
     model, needs_calibration = _load_critic(config, options)
     model.load_in_fp32 = lambda: _load_critic(config, LoadOptions())[0]
     return model, needs_calibration

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from rlhf.errors import InputError, first_line
+from rlhf.core.errors import InputError, first_line
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 
 def recompute_layers(model: Any) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.errors import InputError
+from rlhf.config import Config
+from rlhf.core.errors import InputError
+from rlhf.engine.base import Engine
 from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
 
@@ -17,6 +19,11 @@ from rlhf.models.attention import PACKED, supports_packing
 class LoadOptions:
     dtype: torch.dtype = torch.float32
     fast_path: bool = True
+
+
+def learner_options(config: Config, engine: Engine, lora_rank: int) -> LoadOptions:
+    """Under LoRA the loaded weights stay frozen, so the compute type is enough."""
+    return LoadOptions(engine.dtype if lora_rank else torch.float32, config.train.fast_path)
 
 
 def load_transformer(auto_class: Any, location: str, options: LoadOptions) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LearnerConfig
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 
 _ADAPTER = "default"
 

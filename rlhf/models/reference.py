@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rlhf.config import Config
+from rlhf.core.errors import InputError
 from rlhf.engine.base import Engine, Placed
-from rlhf.errors import InputError
 from rlhf.models.actor import load_language_model
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import adapters_off

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoModel
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 from rlhf.models import files
 from rlhf.models.batch import Batch, Fingerprint, SpanModel
 from rlhf.models.loading import LoadOptions, from_pretrained, load_transformer, refuse

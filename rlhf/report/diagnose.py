@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from rlhf.errors import InputError, first_line
+from rlhf.core.errors import InputError, first_line
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.formats import dschat_log, run_folder, trainer_log
 from rlhf.report.formats.run_folder import METRICS

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rlhf.guards.findings import Finding
+from rlhf.core.findings import Finding
 from rlhf.report.episodes import Episode
 from rlhf.report.log import Log
 

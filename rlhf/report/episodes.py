@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from rlhf.guards.findings import Event, Finding, Kind
+from rlhf.core.findings import Event, Finding, Kind
 
 Seen = TypeVar("Seen", Finding, Event)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlhf.core.decoding import TextFile
-from rlhf.guards.findings import Event
+from rlhf.core.findings import Event
 
 LARGEST = 1e100
 """Figures are cut to this size, so that arithmetic on them stays finite."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from rlhf.guards.losses import EPISODE_GAP, WINDOW, LossWatch
+from rlhf.guards.loss_watch import EPISODE_GAP, WINDOW, LossWatch
 from rlhf.report.episodes import Alarm, Episode, group
 from rlhf.report.log import Log, finite_values
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from rlhf.errors import StorageError, first_line
+from rlhf.core.errors import StorageError, first_line
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.log import Log, Sample
 from rlhf.report.plots import draw_plots, marked_steps

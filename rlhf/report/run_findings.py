@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rlhf.core.findings import Event, Finding
 from rlhf.guards import detectors
-from rlhf.guards.findings import Event, Finding
 from rlhf.guards.health import Figure, Health
-from rlhf.guards.losses import LossWatch
+from rlhf.guards.history import History
+from rlhf.guards.loss_watch import LossWatch
+from rlhf.guards.step_detectors import constant_reward, diverging_critic
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.episodes import Alarm, Episode, group, window_ends, window_episodes
 from rlhf.report.log import Log, Row, finite_values
@@ -76,10 +78,9 @@ def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
         found = detectors.detect(
             _health(figures, reference), _health(reference, figures), step, log.kl_target
         )
-        found += detectors.diverging_critic(finite_values(recent, "critic_loss"), step)
-        found += detectors.constant_reward(
-            finite_values(rows[max(0, end - REWARD_ROWS) : end], "reward"), step
-        )
+        rewards = finite_values(rows[max(0, end - REWARD_ROWS) : end], "reward")
+        history = History(signals=rewards, critic_losses=finite_values(recent, "critic_loss"))
+        found += diverging_critic(history, step) + constant_reward(history, step)
         found += _lost_losses(recent, start)
         alarms += [(end, finding) for finding in found]
     # A constant reward may only mean that the task is solved.

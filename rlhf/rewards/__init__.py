@@ -1,1 +1,1 @@
-"""Models, functions and services that score answers."""
+"""Scores from models, functions and services, and their shaping into a signal."""

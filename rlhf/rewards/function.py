@@ -9,9 +9,9 @@ from typing import Any
 from weakref import finalize
 
 from rlhf.config.reward import RewardSource
+from rlhf.core.errors import RewardError
 from rlhf.data.prompt import Prompt
-from rlhf.errors import RewardError
-from rlhf.rewards.scores import BadScores, as_scores
+from rlhf.rewards.replies import BadScores, as_scores
 from rlhf.rewards.user_code import describe_failure, load_function
 
 

@@ -11,9 +11,9 @@ from weakref import finalize
 import httpx
 
 from rlhf.config.reward import RewardSource
+from rlhf.core.errors import InputError, RewardError, first_line
 from rlhf.data.prompt import Prompt
-from rlhf.errors import InputError, RewardError, first_line
-from rlhf.rewards.scores import BadScores, as_scores
+from rlhf.rewards.replies import BadScores, as_scores
 
 LABEL_COLUMNS = ("label", "labels", "answer", "solution", "ground_truth")
 FIRST_PAUSE_SECONDS = 1.0

@@ -1,19 +1,39 @@
 """The run's reward: a weighted sum of its sources, over all ranks."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 
 from rlhf.config import Config
 from rlhf.config.reward import RewardSource
+from rlhf.core.streams import Stream
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine, Placed
-from rlhf.models.reward import ModelReward
 from rlhf.rewards.function import FunctionReward
+from rlhf.rewards.reward_model import ModelReward
 from rlhf.rewards.service import ServiceReward
 from rlhf.rewards.source import Source
+from rlhf.rollout.answer import Answer
+
+
+def _local(kind: Callable[[RewardSource], Source]) -> Callable[..., Source]:
+    """For a source that is built with no collective call."""
+    return lambda settings, config, engine, note: engine.ranks.together(lambda: kind(settings))
+
+
+_KINDS: dict[str, Callable[..., Source]] = {
+    "model": ModelReward,
+    "function": _local(FunctionReward),
+    "url": _local(ServiceReward),
+}
+"""By the key that selects each in the config."""
 
 
 @dataclass(frozen=True)
@@ -26,20 +46,36 @@ class Scores:
 
 class Reward:
     def __init__(self, config: Config, engine: Engine, note: Callable[[str], None]) -> None:
-        self._ranks = engine.ranks
+        self._ranks, self._seed = engine.ranks, config.seed
         self._is_sum = bool(config.reward.sum)
         self._scale = config.reward.weight if self._is_sum else 1.0
         self._sources: dict[str, tuple[float, Source]] = {}
         self.models: list[Placed] = []
         for number, settings in enumerate(config.reward.sources, 1):
-            source: Source
-            if settings.model:
-                source = ModelReward(settings, config, engine, note)
+            build = next(build for key, build in _KINDS.items() if getattr(settings, key))
+            source = build(settings, config, engine, note)
+            if isinstance(source, ModelReward):
                 self.models.append(source.model)
-            else:
-                source = self._ranks.together(partial(_without_model, settings))
             name = _name(settings)
             self._sources[f"{name}_{number}" if name in self._sources else name] = (settings.weight, source)
+
+    def seed(self, step: int) -> None:
+        """A reward function that draws random numbers then draws the same ones after a resume."""
+        sequence = np.random.SeedSequence((self._seed, Stream.REWARD, step, self._ranks.rank))
+        value = int(sequence.generate_state(1)[0])
+        random.seed(value)
+        np.random.seed(value)
+        torch.manual_seed(value)
+
+    def score_answers(self, own: Sequence[Answer]) -> Scores:
+        return self.score([a.prompt for a in own], [a.text for a in own], [a.tokens for a in own])
+
+    def score_texts(self, prompts: Sequence[Prompt], texts: Sequence[str], tokenizer: Any) -> list[float]:
+        """Takes the whole batch on every rank. A rank with no share of it scores a copy."""
+        rows = self._ranks.share([index % len(texts) for index in range(max(len(texts), self._ranks.size))])
+        tokens = [tokenizer.encode(texts[row], add_special_tokens=False) for row in rows]
+        scores = self.score([prompts[row] for row in rows], [texts[row] for row in rows], tokens)
+        return scores.total[: len(texts)]
 
     def score(self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]]) -> Scores:
         """Takes this rank's share, and returns the scores of the whole batch. Collective."""
@@ -50,10 +86,6 @@ class Reward:
         weights = [self._scale * weight for weight, _ in self._sources.values()]
         total = [_weighted(scores, weights) for scores in zip(*parts.values(), strict=True)]
         return Scores(total, parts if self._is_sum else {})
-
-
-def _without_model(settings: RewardSource) -> Source:
-    return FunctionReward(settings) if settings.function else ServiceReward(settings)
 
 
 def _weighted(scores: Sequence[float | None], weights: Sequence[float]) -> float:

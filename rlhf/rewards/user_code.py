@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlhf.errors import InputError, first_line
+from rlhf.core.errors import InputError, first_line
 
 _OUR_FOLDER = str(Path(__file__).parent)
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.guards.text import COMMON_END_MARKERS, INVISIBLE
+from rlhf.core.words import COMMON_END_MARKERS, INVISIBLE
 
 _BRACKETS = frozenset("<|>")
 _GLUED_LETTERS = 6

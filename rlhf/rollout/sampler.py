@@ -1,129 +1,104 @@
-"""Samples answers from a model."""
+"""Samples a batch over all ranks, and sets it against the reference."""
 
-import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from rlhf.config import Config
+from rlhf.core.streams import Stream
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
-from rlhf.engine.graphs import Replayed
+from rlhf.engine.ranks import Ranks
 from rlhf.guards.health import AnswerStats
-from rlhf.guards.text import distinct_share, spells_marker, words
-from rlhf.models.decoding import decoder_for
-from rlhf.rollout.answer import Answer
-from rlhf.rollout.content import ContentCounter, Vocabulary
+from rlhf.models.batch import micro_batches
+from rlhf.rollout.answer import Answer, Replay, replay
+from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
+from rlhf.rollout.floor import Floor
+from rlhf.rollout.generate import generate
 
-_TOKENS_BETWEEN_CHECKS = 8
-"""Finding out which answers have ended makes the host wait for the device, so it is done only this often."""
-
-Seed = tuple[int, ...]
-
-
-def sample(
-    model: Placed,
-    prompts: Sequence[Prompt],
-    seeds: Sequence[Seed],
-    distribution: Distribution,
-    vocabulary: Vocabulary,
-) -> list[Answer]:
-    """One answer for each prompt, decided by the model and its seed alone. Needs `model.inference()`."""
-    limit = distribution.settings.max_answer_tokens
-    decoder = decoder_for(model, [prompt.tokens for prompt in prompts], limit)
-    tape = _Tape(seeds, distribution, vocabulary)
-
-    def next_token() -> None:
-        tape.draw(decoder.step(tape.tokens, tape.running))
-
-    step = Replayed(next_token, model.device) if decoder.is_static else next_token
-    tape.draw(decoder.start())
-    for drawn in range(1, limit):
-        if drawn % _TOKENS_BETWEEN_CHECKS == 0:
-            alive = tape.running.nonzero()[:, 0]
-            if not model.in_step(len(alive)):
-                break
-            if len(alive) < len(tape.running) and not decoder.is_static:
-                # A rank that is done keeps one row going for as long as the others need its shards.
-                alive = alive if len(alive) else alive.new_zeros(1)
-                tape.keep(alive)
-                decoder.keep(alive)
-        step()
-    return tape.answers(prompts)
+_ROWS_PER_RANK = 32
+"""A probe is sampled this many answers at a time, unless the training batch shows that more will fit."""
 
 
-class _Tape:
-    """Everything drawn, kept on the device until the last token. It changes in place, as a graph needs."""
+@dataclass(frozen=True)
+class Rollout:
+    prompts: Sequence[Prompt]
+    distribution: Distribution
+    texts: list[str]
+    stats: list[AnswerStats]
+    fault: str | None
+    """Whose logits were not finite. This and the fields above cover the whole batch."""
+    answers: list[Answer]
+    """This rank's share, like `reference`."""
+    reference: list[Replay]
 
-    def __init__(self, seeds: Sequence[Seed], distribution: Distribution, vocabulary: Vocabulary) -> None:
-        count, limit, device = len(seeds), distribution.settings.max_answer_tokens, vocabulary.device
-        self._distribution, self._vocabulary, self._limit = distribution, vocabulary, limit
-        randoms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
-        self._uniforms = torch.from_numpy(randoms).to(device)
-        self._counter = ContentCounter.start(vocabulary, count)
-        self._rows = torch.arange(count, device=device)
-        self._position = self._rows.new_zeros(1)
-        self.tokens = torch.zeros_like(self._rows)
-        self.running = torch.ones_like(self._rows, dtype=torch.bool)
-        self.counts = torch.zeros(5, count, limit, dtype=torch.long, device=device)
-        self.figures = torch.zeros(3, count, limit, device=device)
-        self.kept: Tensor | None = None
 
-    def draw(self, logits: Tensor) -> None:
-        rows, position, counter = self._rows, self._position, self._counter
-        levels = self._distribution.floor.levels(counter, self._limit - position)
-        draw = self._distribution.draw(logits, levels, self._uniforms[rows, position])
-        counter.push(draw.tokens)
-        counts = torch.stack([self.running, draw.tokens, levels, counter.content, counter.marker_tokens])
-        figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])
-        self.counts[:, rows, position] = counts
-        self.figures[:, rows, position] = torch.where(self.running, figures, 0.0)
-        if draw.kept is not None:
-            if self.kept is None:
-                self.kept = draw.kept.new_zeros(*self.counts.shape[1:], draw.kept.shape[1])
-            self.kept[rows, position] = draw.kept
-        self.running &= ~self._vocabulary.is_end[draw.tokens] & draw.entropy.isfinite()
-        self.tokens.copy_(draw.tokens)
-        self._position += 1
+class Sampler:
+    def __init__(self, config: Config, ranks: Ranks, vocabulary: Vocabulary, reference: Placed) -> None:
+        self.ranks, self.vocabulary, self.reference = ranks, vocabulary, reference
+        self._seed = config.seed
+        self._chunk = max(self.whole_batch(config.train.batch_size), _ROWS_PER_RANK * ranks.size)
+        # Under top-k or top-p a collapsed actor has no choice left, and so shows no KL.
+        untruncated = config.generation.model_copy(update={"top_k": 0, "top_p": 1.0})
+        self._unaided = Distribution(untruncated, Floor(vocabulary, 0))
 
-    def keep(self, rows: Tensor) -> None:
-        self._rows, self.running, self.tokens = self._rows[rows], self.running[rows], self.tokens[rows]
-        self._counter.keep(rows)
+    def whole_batch(self, answers: int) -> int:
+        """Rounded up so that every rank gets the same share."""
+        return answers + -answers % self.ranks.size
 
-    def answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
-        vocabulary = self._vocabulary
-        running, all_tokens, levels, content, marker_tokens = self.counts.tolist()
-        logprobs, entropy, end_probability = self.figures
-        totals = torch.stack([entropy.sum(1), early_end(end_probability)], 1).nan_to_num(-1.0).tolist()
-        answers = []
-        for row, prompt in enumerate(prompts):
-            length = sum(running[row])
-            tokens = all_tokens[row][:length]
-            text = vocabulary.text(prompt.tokens, tokens)
-            answer_words = words(text, vocabulary.markers)
-            stats = AnswerStats(
-                content=content[row][length - 1] if answer_words else 0,
-                finished=tokens[-1] in vocabulary.end_ids,
-                distinct=distinct_share(answer_words, tokens),
-                marker_tokens=marker_tokens[row][length - 1] * spells_marker(text, vocabulary.markers),
-                fingerprint=zlib.crc32(" ".join(answer_words).encode()),
-                tokens=length,
-                entropy=max(0.0, totals[row][0]),
-                early_end=max(0.0, totals[row][1]),
-            )
-            answers.append(
-                Answer(
-                    prompt=prompt,
-                    tokens=tokens,
-                    text=text,
-                    stats=stats,
-                    finite=totals[row][0] >= 0,
-                    logprobs=logprobs[row, :length],
-                    levels=self.counts[2, row, :length],
-                    floored=[position for position in range(length) if levels[row][position]],
-                    kept=None if self.kept is None else self.kept[row, :length],
-                )
-            )
-        return answers
+    def roll_out(
+        self,
+        model: Placed,
+        prompts: Sequence[Prompt],
+        stream: Stream,
+        start: int,
+        distribution: Distribution | None = None,
+    ) -> Rollout:
+        """By default with no floor. Answers at one position of a stream share their random numbers."""
+        ranks, distribution = self.ranks, distribution or self._unaided
+        seeds = [(self._seed, int(stream), start + index) for index in range(len(prompts))]
+        answers: list[Answer] = []
+        with model.inference(many_passes=True):
+            for first in range(0, len(prompts), self._chunk):
+                rows = slice(first, first + self._chunk)
+                own = ranks.share(prompts[rows]), ranks.share(seeds[rows])
+                answers += generate(model, *own, distribution, self.vocabulary)
+        reference: list[Replay] = []
+        stats = [answer.stats for answer in answers]
+        if model is not self.reference:
+            reference = self._replay_reference(answers, distribution)
+            stats = _with_reference_figures(answers, reference)
+        shared = ranks.join([(a.text, stat, a.finite) for a, stat in zip(answers, stats, strict=True)])
+        texts, stats, finite = map(list, zip(*shared, strict=True))
+        fault = None
+        if not all(finite):
+            fault = "logits of the actor"
+        elif any(stat.kl != stat.kl for stat in stats):
+            fault = "logits of the reference"
+        return Rollout(prompts, distribution, texts, stats, fault, answers, reference)
+
+    def _replay_reference(self, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
+        replays: dict[int, Replay] = {}
+        with self.reference.inference():
+            for indices, batch in micro_batches(self.reference, [answer.span for answer in answers]):
+                logits = self.reference(batch)
+                if indices:
+                    group = [answers[index] for index in indices]
+                    whole = replay(logits, group, distribution)
+                    logprobs = whole.logprobs.split([len(answer.tokens) for answer in group])
+                    end_logits = whole.end_logits.split([len(answer.floored) for answer in group])
+                    replays.update(zip(indices, map(Replay, logprobs, end_logits), strict=True))
+        return [replays[index] for index in range(len(answers))]
+
+
+def _with_reference_figures(answers: Sequence[Answer], reference: Sequence[Replay]) -> list[AnswerStats]:
+    figures = [
+        torch.stack([(answer.logprobs - seen.logprobs).sum(), early_end(seen.end_logits.sigmoid())])
+        for answer, seen in zip(answers, reference, strict=True)
+    ]
+    return [
+        replace(answer.stats, kl=kl, reference_early_end=early)
+        for answer, (kl, early) in zip(answers, torch.stack(figures).tolist(), strict=True)
+    ]

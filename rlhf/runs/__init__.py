@@ -1,1 +1,1 @@
-"""A run's folder: logs, checkpoints and trackers."""
+"""A run's folder: logs, checkpoints, exports and trackers."""

@@ -13,12 +13,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from rlhf.core.errors import InputError, StorageError
 from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
-from rlhf.errors import InputError, StorageError
+from rlhf.runs.format import VERSION, require_layout
 from rlhf.runs.storage import DRAFT_PREFIX, draft_of, publish, write_synced, writing
 
-FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 _SHARD_ELEMENTS = 2**25
 """Tensors pass through host memory a shard at a time."""
@@ -114,17 +114,18 @@ class Checkpoints:
 
     def _publish(self, step: int, content: dict[str, Any]) -> None:
         folder = self._folder(step)
-        manifest = {"format_version": FORMAT_VERSION, "crc32": _checksum(content), "content": content}
+        require_layout(content)
+        manifest = {"format_version": VERSION, "crc32": _checksum(content), "content": content}
         with writing(folder):
             write_synced(draft_of(folder) / _MANIFEST, json.dumps(manifest).encode())
             publish(draft_of(folder), folder)
 
     def _manifest(self, step: int) -> dict[str, Any]:
         manifest = json.loads((self._folder(step) / _MANIFEST).read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
+        if manifest["format_version"] > VERSION:
             raise InputError(
                 f"{self._folder(step)} has format version {manifest['format_version']}, and this release "
-                f"reads up to {FORMAT_VERSION}. Upgrade guarded-rlhf."
+                f"reads up to {VERSION}. Upgrade guarded-rlhf."
             )
         if manifest["crc32"] != _checksum(manifest["content"]):
             raise ValueError("the manifest does not match its checksum")

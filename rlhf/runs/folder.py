@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 from rlhf.runs.storage import replace_file, strict_json, writing
 
 LOGS = ("metrics", "events", "samples")

@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rlhf.errors import StorageError, first_line
+from rlhf.core.errors import StorageError, first_line
 
 DRAFT_PREFIX = ".draft-"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import LogConfig
-from rlhf.errors import InputError, StorageError, first_line
+from rlhf.core.errors import InputError, StorageError, first_line
 from rlhf.rewards.service import without_credentials
 
 

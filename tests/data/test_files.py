@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from rlhf.config.data import DataConfig
+from rlhf.core.errors import InputError
 from rlhf.data.prompts import check_sources
-from rlhf.errors import InputError
 from tests.data.helpers import PLAIN, load, numbered, texts, write_jsonl
 
 PROMPTS = ["Write a poem, please", "Décris le café"]

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 from tests.data.helpers import CHAT, PLAIN, byte_tokenizer, load, texts, write_jsonl
 
 

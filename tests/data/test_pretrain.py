@@ -2,8 +2,8 @@ import datasets
 import pytest
 
 from rlhf.config.data import PretrainConfig
+from rlhf.core.errors import InputError
 from rlhf.data.pretrain import TextBlocks
-from rlhf.errors import InputError
 from tests.data.helpers import PLAIN, write_jsonl
 
 WORDS = [f"w{number:03}" for number in range(200)]

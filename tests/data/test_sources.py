@@ -6,8 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from rlhf.config.data import DataConfig
+from rlhf.core.errors import InputError
 from rlhf.data.prompts import check_sources
-from rlhf.errors import InputError
 from tests.data.helpers import load, numbered, texts, write_jsonl
 
 CARD = """---

@@ -26,7 +26,7 @@ def test_a_lora_critic_shares_the_trunk_of_the_actor_that_it_starts_from(world, 
     trainer = trainer_for(configure(world, tmp_path, *overrides))
     trainer.recorder.close()
     actors, critics = (
-        {tensor.data_ptr() for _, tensor in trainer.learners[name].frozen_tensors()}
+        {tensor.data_ptr() for _, tensor in trainer.task.learners[name].frozen_tensors()}
         for name in ("actor", "critic")
     )
     assert critics and critics & actors == (critics if shared else set())

@@ -13,8 +13,7 @@ from rlhf.cli.commands import app
 from rlhf.config import dump_config
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.memory import GB, estimate_memory
-from rlhf.training.assembly import require_disk
-from rlhf.training.parts import read_inputs
+from rlhf.tasks.rl.inputs import read_inputs, require_disk
 from tests.helpers import CPU, configure, function, tiny_model, train_with
 
 SHAPES = {

@@ -57,18 +57,18 @@ def pretraining(world):
 
 
 def ruin_at(ruined_step):
-    return lambda trainer, step: step == ruined_step and ruin_a_weight(trainer.learners["actor"])
+    return lambda trainer, step: step == ruined_step and ruin_a_weight(trainer.task.learners["actor"])
 
 
 def nan_on_rank_one(trainer, step):
     """At step 2, one rank's actor gives NaN logits in its training pass."""
-    if step == 2 and trainer.parts.engine.ranks.rank == 1:
+    if step == 2 and trainer.task.engine.ranks.rank == 1:
 
         def spoil(module, inputs, output):
-            spoiled = torch.is_grad_enabled() and trainer.progress.step == 2
+            spoiled = torch.is_grad_enabled() and trainer.progress.step == 1
             return output * torch.nan if spoiled else output
 
-        trainer.parts.actor.module.transformer.lm_head.register_forward_hook(spoil)
+        trainer.task.actor.module.transformer.lm_head.register_forward_hook(spoil)
 
 
 def sharding_costs(config):

@@ -9,7 +9,7 @@ import matplotlib
 import pytest
 from rich.console import Console
 
-from rlhf.errors import StorageError
+from rlhf.core.errors import StorageError
 from rlhf.report.diagnose import diagnose
 from rlhf.report.page import write_page
 from rlhf.report.terminal import print_verdict, printable

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rlhf.errors import InputError
+from rlhf.core.errors import InputError
 from rlhf.report.diagnose import diagnose
 from tests.report.logs import diagnose_text, kinds, seen
 

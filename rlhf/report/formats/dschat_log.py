@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
+from rlhf.core.findings import Finding
+from rlhf.core.words import distinct_share, words
 from rlhf.guards import detectors
-from rlhf.guards.findings import Finding
 from rlhf.guards.health import AnswerStats, Figure, Health
-from rlhf.guards.losses import LossWatch
-from rlhf.guards.text import distinct_share, words
+from rlhf.guards.history import History
+from rlhf.guards.loss_watch import LossWatch
+from rlhf.guards.step_detectors import diverging_critic
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.episodes import Alarm, Episode, window_ends, window_episodes
 from rlhf.report.log import Log, LogFile, Row, Sample, finite_values, numbers
@@ -138,7 +140,7 @@ def _step_findings(rows: Sequence[Row]) -> list[Finding]:
     rewards, critic_losses = finite_values(rows, "reward"), finite_values(rows, "critic_loss")
     found = [
         replace(finding, message=finding.message.replace("critic.learning_rate", "--critic_learning_rate"))
-        for finding in detectors.diverging_critic(critic_losses, step)
+        for finding in diverging_critic(History(critic_losses=critic_losses), step)
     ]
     if rewards and min(map(abs, rewards)) > REWARD_CLIP and abs(median(rewards)) > FAR_OUTSIDE:
         message = (

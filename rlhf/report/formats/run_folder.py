@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from rlhf.errors import InputError
-from rlhf.guards.findings import Event
+from rlhf.core.errors import InputError
+from rlhf.core.findings import Event
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.log import Ending, Log, LogFile, Row, Sample, number, numbers
 from rlhf.report.run_findings import diagnose_run

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path
 
-from rlhf.guards.losses import TRAINING_SPIKE_FACTOR, LossWatch
+from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.episodes import Episode
 from rlhf.report.log import Log, LogFile, Row, numbers

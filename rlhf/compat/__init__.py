@@ -1,0 +1,1 @@
+"""Other trainers' flags and hooks, translated at the edge."""

@@ -1,0 +1,1 @@
+"""DeepSpeed-Chat's command line, as a config."""

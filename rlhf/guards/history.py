@@ -1,0 +1,59 @@
+"""The numbers of one step, and of the latest steps. They cover all ranks, so every rank decides alike."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.guards.health import AnswerStats, Health
+
+_WINDOW_ANSWERS = 32
+_WINDOW_STEPS = 20
+
+
+@dataclass(frozen=True)
+class StepNumbers:
+    row: dict[str, Any]
+    """As in the metrics."""
+    answers: list[AnswerStats]
+    signals: list[float]
+    """The calibrated scores that were finite."""
+    reference: Health
+    """The reference's answers, under the same floor as the actor's."""
+    floor: int = 0
+    fault: str | None = None
+    """Where a non-finite number first appeared, if one cost an update."""
+    overflow: bool = False
+    """The fault is fp16 overflow that a lower loss scale may still cure."""
+
+    @property
+    def critic_loss(self) -> float | None:
+        return None if self.fault else self.row.get("critic_loss")
+
+    @property
+    def return_scale(self) -> float:
+        """What a critic's loss is to be compared with: the square of the returns it has to predict."""
+        kl_cost = self.row["kl_coefficient"] * max(abs(answer.kl) for answer in self.answers)
+        return max(1.0, max(map(abs, self.signals), default=0.0) / 3, kl_cost / 3) ** 2
+
+
+@dataclass
+class History:
+    """It starts again after a rollback."""
+
+    answers: list[AnswerStats] = field(default_factory=list)
+    signals: list[float] = field(default_factory=list)
+    critic_losses: list[float] = field(default_factory=list)
+    faults: list[bool] = field(default_factory=list)
+    unscored_steps: int = 0
+    next_probe: int = 0
+    false_alarms: int = 0
+    warned: dict[str, int] = field(default_factory=dict)
+
+    def add(self, now: StepNumbers) -> None:
+        self.now = now
+        window = max(_WINDOW_ANSWERS, len(now.answers))
+        self.answers = (self.answers + now.answers)[-window:]
+        self.signals = (self.signals + now.signals)[-2 * window :]
+        self.faults = [*self.faults, bool(now.fault) and not now.overflow][-_WINDOW_STEPS:]
+        self.unscored_steps = 0 if now.signals or now.fault else self.unscored_steps + 1
+        if now.critic_loss is not None:
+            self.critic_losses = [*self.critic_losses, now.critic_loss / now.return_scale][-_WINDOW_STEPS:]

@@ -1,0 +1,1 @@
+"""The actor's answers with no floor, beside the reference's. Nothing here feeds a gradient."""

@@ -1,0 +1,1 @@
+"""Step, guard, record, checkpoint, roll back and finish, for any task."""

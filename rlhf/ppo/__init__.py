@@ -1,1 +1,0 @@
-"""The maths of PPO, as functions of tensors and numbers."""

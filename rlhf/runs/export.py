@@ -1,0 +1,77 @@
+"""Writes a learner as a plain Hugging Face folder: fp32, whole, and with LoRA merged."""
+
+import json
+import logging
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlhf.core.errors import InputError
+from rlhf.engine.base import WEIGHT, Learner
+from rlhf.engine.ranks import Ranks
+from rlhf.models.lora import merge_adapters
+from rlhf.models.value import HEAD_FILE
+from rlhf.rollout.content import Vocabulary
+from rlhf.runs.storage import replacing_folder
+
+
+def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
+    """Collective. `field` may also name the EMA."""
+    tensors = {}
+    for name, tensor in chain(
+        ((name, model.read(name, field)) for name in model.shapes), model.frozen_tensors()
+    ):
+        if ranks.is_main:
+            tensors[name] = tensor.to("cpu", copy=True)
+    ranks.on_main(lambda: _write(model.module, tensors, vocabulary, folder))
+
+
+def _write(module: Any, tensors: dict[str, Tensor], vocabulary: Vocabulary, folder: Path) -> None:
+    _undo_rounding(module, tensors)
+    merge_adapters(module, tensors)
+    transformer = module.transformer
+    buffers = dict(transformer.named_buffers())
+    state = {name: buffers[name].cpu() for name in transformer.state_dict() if name in buffers}
+    state |= _under("transformer.", tensors)
+    with replacing_folder(folder) as draft:
+        transformer.save_pretrained(draft, state_dict=state)
+        vocabulary.tokenizer.save_pretrained(draft)
+        if head := _under("head.", tensors):
+            save_file(head, draft / HEAD_FILE)
+        # save_pretrained records the compute type, which would round these weights on loading.
+        _amend(draft / "config.json", dtype="float32")
+        if len(vocabulary.end_ids) > 1 and (draft / "generation_config.json").exists():
+            _amend(
+                draft / "generation_config.json", eos_token_id=vocabulary.end_ids, _from_model_config=False
+            )
+
+
+def _undo_rounding(module: Any, tensors: dict[str, Tensor]) -> None:
+    """LoRA holds its frozen weights in the compute type. The export takes them from their source again."""
+    rounded = [name for name, tensor in tensors.items() if tensor.dtype != torch.float32]
+    try:
+        source = module.load_in_fp32().state_dict() if rounded else {}
+    except InputError:
+        source = {}
+    lost = 0
+    for name in rounded:
+        held, exact = tensors[name], source.get(name.replace(".base_layer", ""))
+        if exact is None or not exact.to(held.dtype).equal(held):
+            exact, lost = held, lost + 1
+        tensors[name] = exact.float()
+    if lost:
+        logging.getLogger("rlhf").warning(
+            "The model that the run started from has changed or gone: %d weights are exported rounded.", lost
+        )
+
+
+def _amend(path: Path, **changes: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2))
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

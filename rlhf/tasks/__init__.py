@@ -1,0 +1,1 @@
+"""What one step is, and the work behind each command."""

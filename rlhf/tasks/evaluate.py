@@ -1,0 +1,50 @@
+"""Evaluates the actor that a finished run exported."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rlhf.config import load_config
+from rlhf.core.errors import InputError
+from rlhf.engine.start import plain_engine
+from rlhf.guards import detectors
+from rlhf.guards.health import Health
+from rlhf.judge.evaluation import Evaluator
+from rlhf.loop.observer import Observer
+from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.tasks.rl.parts import load_parts
+
+
+def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Observer) -> dict[str, Any]:
+    if not (run_dir / "config.yaml").is_file() or not (run_dir / "actor").is_dir():
+        raise InputError(
+            f"{run_dir} holds no config.yaml and actor/. Give the folder of a run that has ended."
+        )
+    config = load_config(run_dir / "config.yaml", overrides)
+    config.reference.model = config.reference.model or config.actor.model
+    config.actor.model, config.actor.lora_rank = str(run_dir / "actor"), 0
+    # Greedy decoding would hide the distribution that the actor has learned.
+    config.generation.temperature = config.generation.temperature or 1.0
+    engine, notes = plain_engine(config)
+    for note in notes:
+        observer.note(note)
+    inputs = read_inputs(config, observer.note)
+    actor, sampler, reward = load_parts(inputs, engine, observer.note, trainable=False)
+    reward.seed(0)
+    evaluator = Evaluator(sampler, reward, inputs.prompts, answers)
+    summary, rollout = evaluator.evaluate(actor)
+    step = _exported_step(run_dir)
+    findings = detectors.detect(
+        Health.of(rollout.stats), Health.of(evaluator.reference[0].stats), step, config.kl.target
+    )
+    if rollout.fault:
+        findings = [detectors.finding("non_finite", step, f"Non-finite {rollout.fault}")]
+    return {"findings": [asdict(finding) for finding in findings], **summary}
+
+
+def _exported_step(run_dir: Path) -> int:
+    try:
+        return int(json.loads((run_dir / "result.json").read_bytes())["exported_step"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return 0

@@ -1,0 +1,60 @@
+"""What a run started from. Its checkpoints mean nothing on anything else."""
+
+from typing import Any
+
+from rlhf.config import Config
+from rlhf.core.errors import InputError
+from rlhf.data.prompts import PromptSet
+from rlhf.engine.base import Learner, Placed
+from rlhf.tasks.rl.parts import Parts
+
+
+def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
+    if "lora_rank" in config.critic.model_fields_set or not stored:
+        return config
+    critic = config.critic.model_copy(update={"lora_rank": stored["critic.lora_rank"]})
+    return config.model_copy(update={"critic": critic})
+
+
+def of_settings(config: Config) -> dict[str, Any]:
+    rewards = [
+        source.model_dump(
+            include={"model", "function", "label", "weight", "text", "append_eos", "max_tokens"}
+        )
+        for source in config.reward.sources
+    ]
+    for reward in rewards:
+        # A function may move or be mended, and a service may come back at another address.
+        reward["function"] = reward["function"] and reward["function"].rpartition(":")[2]
+    return {
+        "seed": config.seed,
+        "actor.ema": config.actor.ema,
+        "reference.model": config.reference.model,
+        "reward": rewards,
+        "reward.weight": config.reward.weight,
+        "reward.calibrate": config.reward.calibrate,
+        **{
+            f"{owner}.{key}": getattr(settings, key)
+            for owner, settings in (("actor", config.actor), ("critic", config.critic))
+            for key in ("model", "lora_rank", "lora_modules")
+        },
+    }
+
+
+def of_contents(prompts: PromptSet, parts: Parts, learners: dict[str, Learner]) -> dict[str, Any]:
+    """The same path may hold other weights by now. Loaded in another type, they cannot be compared."""
+    models: dict[str, Placed] = {f"{name}.model": learner for name, learner in learners.items()}
+    models["reference.model"] = parts.sampler.reference
+    models |= {f"reward model {number}": model for number, model in enumerate(parts.reward.models, 1)}
+    prints = {name: model.module.fingerprint for name, model in models.items()}
+    weights = {f"the weights of {name} (as {found.dtype})": found.crc32 for name, found in prints.items()}
+    return {"the prompts (data)": prompts.fingerprint, **weights}
+
+
+def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, value in now.items():
+        if saved.get(name, value) != value:
+            raise InputError(
+                f"Cannot resume: {name} changed from {saved[name]!r} to {value!r}. "
+                "Put it back, or start a new run in another output_dir."
+            )

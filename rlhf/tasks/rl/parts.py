@@ -1,0 +1,51 @@
+"""Loads the models that training, checking and evaluating all need."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from rlhf.core.errors import InputError
+from rlhf.engine.base import Engine, Placed
+from rlhf.models.actor import end_token_ids, load_language_model, make_trainable
+from rlhf.models.loading import learner_options
+from rlhf.models.reference import load_reference
+from rlhf.rewards.total import Reward
+from rlhf.rollout.content import Vocabulary
+from rlhf.rollout.sampler import Sampler
+from rlhf.tasks.rl.inputs import Inputs
+
+
+class Parts(NamedTuple):
+    actor: Placed
+    sampler: Sampler
+    reward: Reward
+
+
+def load_parts(inputs: Inputs, engine: Engine, note: Callable[[str], None], *, trainable: bool) -> Parts:
+    """Models are loaded and placed one at a time, so that no rank holds more than one of them whole."""
+    config, tokenizer, _ = inputs
+    reward = Reward(config, engine, note)
+    note(f"Loading {config.actor.model}")
+    torch.manual_seed(config.seed)
+    options = learner_options(config, engine, config.actor.lora_rank)
+    module = engine.ranks.together(lambda: load_language_model(config.actor.model, options))
+    # A spare added token that no text uses is common, and harmless.
+    if tokenizer.vocab_size > module.vocabulary_size:
+        raise InputError(
+            f"The tokenizer of '{config.actor.model}' has {tokenizer.vocab_size} tokens, and the model only "
+            f"{module.vocabulary_size} embeddings. Save the model with the tokenizer it was trained with."
+        )
+    ends = end_token_ids(module, tokenizer, config.generation.stop_tokens)
+    vocabulary = Vocabulary(
+        tokenizer, module.vocabulary_size, ends, config.generation.end_markers, engine.device
+    )
+    actor: Placed
+    if trainable:
+        make_trainable(module, config.actor)
+        actor = engine.learner(module, config.actor, config.actor.ema_decay if config.actor.ema else None)
+    else:
+        actor = engine.frozen(module, shard=False, offload=False)
+    return Parts(
+        actor, Sampler(config, engine.ranks, vocabulary, load_reference(config, engine, actor)), reward
+    )

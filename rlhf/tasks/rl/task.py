@@ -1,0 +1,130 @@
+"""One step of RL: sample answers, score them, shape the scores, update."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+from rlhf.algorithms.kl import KLController
+from rlhf.algorithms.registry import ALGORITHMS
+from rlhf.core.findings import Finding
+from rlhf.core.stateful import Stateful
+from rlhf.core.streams import Stream
+from rlhf.data.order import PromptOrder
+from rlhf.engine.base import WEIGHT, Engine, Learner
+from rlhf.guards.health import Figure, Health
+from rlhf.guards.history import StepNumbers
+from rlhf.guards.verdict import Verdict
+from rlhf.judge.evaluation import Evaluator
+from rlhf.judge.probe import Probe
+from rlhf.loop.task import Pace, Step
+from rlhf.loop.updates import Updates
+from rlhf.rewards.total import Scores
+from rlhf.rollout.sampler import Rollout
+from rlhf.runs.export import export
+from rlhf.tasks.rl import origin
+from rlhf.tasks.rl.baseline import Baseline
+from rlhf.tasks.rl.inputs import Inputs
+from rlhf.tasks.rl.parts import load_parts
+from rlhf.tasks.rl.update import Updater
+
+_QUICK_JUNK_PAIRS = 16
+_UPDATE_FIGURES = "logprob_mismatch actor_loss critic_loss actor_grad_norm critic_grad_norm clip_share"
+
+
+class RLTask:
+    def __init__(self, inputs: Inputs, engine: Engine, note: Callable[[str], None]) -> None:
+        config, prompts = inputs.config, inputs.prompts
+        self.config, self.engine, self.examples, self._note = config, engine, len(prompts.train), note
+        parts = self.parts = load_parts(inputs, engine, note, trainable=True)
+        self.actor = cast(Learner, parts.actor)
+        self.algorithm = ALGORITHMS["ppo"](config, engine, self.actor)
+        self.learners = {"actor": self.actor, **self.algorithm.learners}
+        self.updater = Updater(inputs, engine, self.actor, self.algorithm)
+        self.probe = Probe(config, parts.sampler, prompts.train)
+        self.evaluator = Evaluator(parts.sampler, parts.reward, prompts, config.eval.answers)
+        self.baseline = Baseline(config, parts.sampler.vocabulary)
+        self.kl = KLController(config.kl.coefficient, config.kl.target)
+        self.states: dict[str, Stateful] = {"baseline": self.baseline, "kl_factor": self.kl}
+        self.states |= self.algorithm.states
+        self.rewound = ["kl_factor", *self.algorithm.states]
+        self.origin = origin.of_settings(config) | origin.of_contents(prompts, parts, self.learners)
+        self._order = PromptOrder(prompts.train, config.seed)
+
+    def start(self, junk_pairs: int = _QUICK_JUNK_PAIRS) -> list[Finding]:
+        self._note("Calibrating on the reference's answers")
+        self.parts.reward.seed(0)
+        rollout, self.reward_profile = self.baseline.measure(self.probe, self.parts.reward, junk_pairs)
+        self.algorithm.calibrate(rollout.answers)
+        return self.reward_profile.findings() if self.reward_profile else []
+
+    def step(self, pace: Pace) -> Step:
+        rollout = self.roll_out(pace.position)
+        scores = self.score(rollout, pace.step)
+        calibrated = self.baseline.calibrated(scores.total)
+        signals = self.baseline.with_penalties(calibrated, rollout.stats, pace.policy)
+        kl_coefficient = self.kl.coefficient(pace.policy.kl_scale)
+        updates = self.updater.update(rollout, signals, kl_coefficient, pace)
+        if updates.count:
+            self.kl.observe(Figure.of([answer.kl for answer in rollout.stats]).mean)
+        row = {"step": pace.step, **self._measure(rollout, scores, updates, kl_coefficient)}
+        numbers = StepNumbers(
+            row,
+            rollout.stats,
+            [signal for signal in calibrated if math.isfinite(signal)],
+            self.baseline.health,
+            self.baseline.floor,
+            updates.fault,
+            updates.overflow,
+        )
+        shown = zip(rollout.prompts[: self.config.log.samples], rollout.texts, scores.total, strict=False)
+        samples = [{"step": pace.step, "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
+        return Step(row, samples, numbers)
+
+    def roll_out(self, position: int) -> Rollout:
+        prompts = self._order.take(position, self.config.train.batch_size)
+        distribution = self.baseline.distribution
+        return self.parts.sampler.roll_out(self.actor, prompts, Stream.TRAINING, position, distribution)
+
+    def score(self, rollout: Rollout, step: int) -> Scores:
+        if rollout.fault:
+            return Scores([math.nan] * len(rollout.texts), {})
+        self.parts.reward.seed(step)
+        return self.parts.reward.score_answers(rollout.answers)
+
+    def reference_figures(self) -> dict[str, Any]:
+        return self.baseline.summary()
+
+    def verdict(self, step: int) -> Verdict:
+        return self.probe.verdict(step, self.learners)
+
+    def evaluate(self) -> dict[str, Any] | None:
+        return self.evaluator.evaluate(self.actor)[0] if self.config.eval.answers else None
+
+    def export(self, learner: str, folder: Path, field: str = WEIGHT) -> None:
+        export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks, field)
+
+    def _measure(
+        self, rollout: Rollout, scores: Scores, updates: Updates, kl_coefficient: float
+    ) -> dict[str, Any]:
+        health = Health.of(rollout.stats)
+        return {
+            "reward": _finite_mean(scores.total),
+            **{f"reward/{name}": _finite_mean(part) for name, part in scores.parts.items()},
+            "kl": health.kl.mean,
+            **health.summary(),
+            "entropy": health.entropy.mean / health.tokens,
+            "early_end": fmean(answer.early_end for answer in rollout.stats),
+            **{name: updates.mean(name) for name in _UPDATE_FIGURES.split()},
+            **({"pretrain_loss": updates.mean("pretrain_loss")} if self.config.pretrain.path else {}),
+            "kl_coefficient": kl_coefficient,
+            "learning_rate": updates.rates["actor"],
+            "updates": updates.count,
+            "applied": updates.count > 0,
+        }
+
+
+def _finite_mean(values: Iterable[float | None]) -> float | None:
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    return fmean(finite) if finite else None

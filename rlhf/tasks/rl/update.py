@@ -1,0 +1,120 @@
+"""One step's passes over its answers, for any algorithm."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.base import Algorithm, Experience, ScoredBatch
+from rlhf.algorithms.kl import drift
+from rlhf.algorithms.losses import early_end_loss
+from rlhf.core.streams import Stream
+from rlhf.data.pretrain import TextBlocks
+from rlhf.engine.base import Engine, Learner
+from rlhf.loop.task import Pace
+from rlhf.loop.updates import Updates
+from rlhf.models import files
+from rlhf.models.batch import Span, micro_batches
+from rlhf.rollout.answer import replay
+from rlhf.rollout.distribution import Distribution
+from rlhf.rollout.sampler import Rollout
+from rlhf.tasks.rl.inputs import Inputs
+
+
+class Updater:
+    def __init__(self, inputs: Inputs, engine: Engine, actor: Learner, algorithm: Algorithm) -> None:
+        config = self._config = inputs.config
+        self._engine, self._ranks, self._actor, self._algorithm = engine, engine.ranks, actor, algorithm
+        self._text: TextBlocks | None = None
+        if config.pretrain.path:
+            longest = config.data.max_prompt_tokens + config.generation.max_answer_tokens
+            block = min(longest, files.context_length(actor.module.transformer.config) or longest)
+            self._text = engine.ranks.together(
+                lambda: TextBlocks(config.pretrain, inputs.tokenizer, block, config.seed)
+            )
+
+    def update(
+        self, rollout: Rollout, signals: Sequence[float], kl_coefficient: float, pace: Pace
+    ) -> Updates:
+        """An answer whose signal is not finite is left out."""
+        config, factor = self._config, pace.learning_rate_factor
+        rates = {"actor": factor * config.actor_learning_rate, "critic": factor * config.critic_learning_rate}
+        learners = {"actor": self._actor, **self._algorithm.learners}
+        updates = Updates(learners, rates, self._engine.loss_scale, rollout.fault)
+        scored = {row: signal for row, signal in enumerate(signals) if math.isfinite(signal)}
+        if updates.fault or not scored:
+            return updates
+        shares = zip(self._ranks.share(range(len(signals))), rollout.answers, rollout.reference, strict=True)
+        own = {row: Experience(answer, seen, scored[row]) for row, answer, seen in shares if row in scored}
+        self._algorithm.begin(ScoredBatch(own, scored, kl_coefficient))
+        for minibatch in self._minibatches(list(scored), pace.step):
+            mine = [row for row in minibatch if row in own]
+            tokens = sum(rollout.stats[row].tokens for row in minibatch)
+            sums = self._algorithm.estimate(mine, tokens)
+            actor_sums, mismatch = self._actor_pass([own[row] for row in mine], tokens, rollout.distribution)
+            sums |= actor_sums
+            if self._text is not None:
+                sums["pretrain_loss"] = self._pretraining_pass(self._text, minibatch, pace.step)
+            figures = dict(zip(sums, self._ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
+            if not updates.count:
+                figures["logprob_mismatch"] = max(self._ranks.gather(float(mismatch)))
+            elif figures["drift"] > (config.kl.early_stop or math.inf):
+                updates.discard()
+                break
+            updates.apply(figures)
+            if updates.fault:
+                break
+        return updates
+
+    def _minibatches(self, rows: list[int], step: int) -> Iterator[list[int]]:
+        """Drawn from the whole batch, so that the updates do not depend on the number of ranks."""
+        random = np.random.default_rng((self._config.seed, Stream.MINIBATCHES, step))
+        count = min(self._config.ppo.minibatches, len(rows))
+        for _ in range(self._config.ppo.epochs):
+            yield from (sorted(part.tolist()) for part in np.array_split(random.permutation(rows), count))
+
+    def _actor_pass(
+        self, own: Sequence[Experience], tokens: int, distribution: Distribution
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """This rank's sums, and its largest gap between a token's sampling and training log-probability."""
+        actor, settings = self._actor, self._config.ppo
+        sums, mismatch = torch.zeros(3, device=actor.device), torch.zeros((), device=actor.device)
+        for indices, batch in micro_batches(actor, [item.answer.span for item in own]):
+            group = [own[index] for index in indices]
+            if not group:
+                actor.backward(actor(batch).float().sum() * 0)
+                continue
+            now = replay(
+                actor(batch), [item.answer for item in group], distribution, settings.entropy_bonus > 0
+            )
+            loss = self._algorithm.policy_loss(group, now.logprobs)
+            if now.entropy is not None:
+                loss = loss - settings.entropy_bonus * now.entropy.sum()
+            if self._config.guards.enabled and len(now.end_logits):
+                reference_end_logits = torch.cat([item.reference.end_logits for item in group])
+                loss = loss + early_end_loss(now.end_logits, reference_end_logits).sum()
+            actor.backward(loss / tokens)
+            log_ratio = now.logprobs.detach() - torch.cat([item.answer.logprobs for item in group])
+            clipped = (log_ratio.expm1().abs() > settings.clip).sum()
+            sums += torch.stack([loss.detach(), drift(log_ratio).sum(), clipped]) / tokens
+            mismatch = torch.maximum(mismatch, log_ratio.abs().max())
+        return dict(zip(("actor_loss", "drift", "clip_share"), sums, strict=True)), mismatch
+
+    def _pretraining_pass(self, text: TextBlocks, minibatch: list[int], step: int) -> Tensor:
+        """One block of text for each answer."""
+        actor, size = self._actor, self._config.train.batch_size
+        blocks = text.take((step - 1) * size, size)
+        tokens = sum(len(blocks[row]) - 1 for row in minibatch)
+        own = [blocks[row] for row in self._ranks.share(minibatch)]
+        total = torch.zeros((), device=actor.device)
+        for indices, batch in micro_batches(actor, [Span(block[:-1], 0) for block in own]):
+            targets = torch.tensor(
+                [t for index in indices for t in own[index][1:]] or [0], device=actor.device
+            )
+            loss = torch.nn.functional.cross_entropy(actor(batch).float(), targets, reduction="sum")
+            loss = loss * bool(indices) / tokens
+            actor.backward(self._config.pretrain.coefficient * loss)
+            total += loss.detach()
+        return total
