@@ -42,6 +42,8 @@ class RLTask:
         self.algorithm = ALGORITHMS["ppo"](config, engine, self.actor)
         self.learners = {"actor": self.actor, **self.algorithm.learners}
         self.updater = Updater(inputs, engine, self.actor, self.algorithm)
+        for line in self.updater.pretraining_text.notes if self.updater.pretraining_text else ():
+            note(line)
         self.probe = Probe(config, parts.sampler, prompts.train)
         self.evaluator = Evaluator(parts.sampler, parts.reward, prompts, config.eval.answers)
         self.baseline = Baseline(config, parts.sampler.vocabulary)

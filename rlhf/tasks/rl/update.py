@@ -27,11 +27,11 @@ class Updater:
     def __init__(self, inputs: Inputs, engine: Engine, actor: Learner, algorithm: Algorithm) -> None:
         config = self._config = inputs.config
         self._engine, self._ranks, self._actor, self._algorithm = engine, engine.ranks, actor, algorithm
-        self._text: TextBlocks | None = None
+        self.pretraining_text: TextBlocks | None = None
         if config.pretrain.path:
             longest = config.data.max_prompt_tokens + config.generation.max_answer_tokens
             block = min(longest, files.context_length(actor.module.transformer.config) or longest)
-            self._text = engine.ranks.together(
+            self.pretraining_text = engine.ranks.together(
                 lambda: TextBlocks(config.pretrain, inputs.tokenizer, block, config.seed)
             )
 
@@ -55,8 +55,8 @@ class Updater:
             sums = self._algorithm.estimate(mine, tokens)
             actor_sums, mismatch = self._actor_pass([own[row] for row in mine], tokens, rollout.distribution)
             sums |= actor_sums
-            if self._text is not None:
-                sums["pretrain_loss"] = self._pretraining_pass(self._text, minibatch, pace.step)
+            if self.pretraining_text is not None:
+                sums["pretrain_loss"] = self._pretraining_pass(self.pretraining_text, minibatch, pace.step)
             figures = dict(zip(sums, self._ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
             if not updates.count:
                 figures["logprob_mismatch"] = max(self._ranks.gather(float(mismatch)))

@@ -12,7 +12,7 @@ import pytest
 
 from rlhf.compat.deepspeed_chat.settings import translate
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 RECORDER = """
 import json, os, sys
 kept = ("PATH", "PYTHONPATH", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")

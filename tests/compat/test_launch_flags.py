@@ -15,7 +15,7 @@ from rlhf.compat.deepspeed_chat.flags import FLAGS
 from rlhf.config import Config
 from rlhf.core.errors import InputError
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 MODELS = ["--actor_model_name_or_path", "sft", "--critic_model_name_or_path", "rm"]
 
 # The flag under test comes first; any after it are the ones it needs. Then the settings that it changes.
