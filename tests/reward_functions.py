@@ -26,6 +26,10 @@ def noisy(completions):
     return [score + random.random() for score in kind_words(completions)]
 
 
+def one_in_three(completions):
+    return [float(len(answer) % 3 == 0) for answer in completions]
+
+
 def constant(completions):
     return [1.0] * len(completions)
 

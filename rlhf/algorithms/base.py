@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -14,9 +14,9 @@ from rlhf.rollout.answer import Answer, Replay
 @dataclass
 class Experience:
     answer: Answer
-    reference: Replay
     signal: float
     """The shaped reward, in σ."""
+    reference: Replay = field(init=False)  # set if the step made a reference pass
     advantages: Tensor = field(init=False)  # [tokens]; set by the algorithm
 
 
@@ -26,7 +26,22 @@ class ScoredBatch:
     """This rank's answers, by their row in the batch."""
     signals: dict[int, float]
     """Every rank's. A row with no score is in neither."""
+    kl: Sequence[float]
+    """Of every rank's answers, by row."""
     kl_coefficient: float
+
+
+class Minibatch(NamedTuple):
+    own: list[int]
+    """This rank's rows. The counts cover all ranks."""
+    answers: int
+    tokens: int
+
+
+class PolicyLoss(NamedTuple):
+    total: Tensor
+    """To be divided by the minibatch's tokens."""
+    clipped_tokens: Tensor
 
 
 class Algorithm(Protocol):
@@ -42,10 +57,10 @@ class Algorithm(Protocol):
 
     def begin(self, batch: ScoredBatch) -> None: ...
 
-    def estimate(self, rows: list[int], tokens: int) -> dict[str, Tensor]:
-        """Set these rows' advantages, and leave gradients in its own models. Returns their losses."""
+    def estimate(self, minibatch: Minibatch) -> dict[str, Tensor]:
+        """Leave its rows with advantages, and its own models with gradients. Returns their losses."""
         ...
 
-    def policy_loss(self, group: Sequence[Experience], logprobs: Tensor) -> Tensor:
-        """Summed over the group's tokens, which lie end to end."""
+    def policy_loss(self, items: Sequence[Experience], logprobs: Tensor, minibatch: Minibatch) -> PolicyLoss:
+        """For a part of the minibatch, whose tokens lie end to end."""
         ...

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.algorithms import losses
 from rlhf.algorithms.advantages import Whitener, gae, length_mask, token_rewards
-from rlhf.algorithms.base import Experience, ScoredBatch
+from rlhf.algorithms.base import Experience, Minibatch, PolicyLoss, ScoredBatch
 from rlhf.config import Config
 from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Engine, Learner
@@ -40,7 +40,8 @@ class PPO:
             if values:
                 self._run_gae(list(batch.own), [row[:, 0] for row in values])
 
-    def estimate(self, rows: list[int], tokens: int) -> dict[str, Tensor]:
+    def estimate(self, minibatch: Minibatch) -> dict[str, Tensor]:
+        rows, tokens = minibatch.own, minibatch.tokens
         answers = [self._batch.own[row].answer for row in rows]
         total = torch.zeros((), device=self._critic.device)
         for indices, batch in micro_batches(self._critic, [answer.span for answer in answers]):
@@ -59,10 +60,11 @@ class PPO:
             self._measure_advantages()
         return {"critic_loss": total}
 
-    def policy_loss(self, group: Sequence[Experience], logprobs: Tensor) -> Tensor:
-        old_logprobs = torch.cat([item.answer.logprobs for item in group])
-        advantages = self._whitener(torch.cat([item.advantages for item in group]))
-        return losses.policy_loss(logprobs, old_logprobs, advantages, self._settings.clip).sum()
+    def policy_loss(self, items: Sequence[Experience], logprobs: Tensor, minibatch: Minibatch) -> PolicyLoss:
+        log_ratio = logprobs - torch.cat([item.answer.logprobs for item in items])
+        advantages = self._whitener(torch.cat([item.advantages for item in items]))
+        loss = losses.policy_loss(log_ratio, advantages, self._settings.clips)
+        return PolicyLoss(loss.sum(), losses.is_clipped(log_ratio.detach(), self._settings.clips).sum())
 
     def _run_gae(self, rows: list[int], values: Sequence[Tensor]) -> None:
         group = [self._batch.own[row] for row in rows]

@@ -40,8 +40,9 @@ class TerminalObserver(Observer):
             self._health = "healthy" if row["probe/healthy"] else "UNHEALTHY"
         left = (time.monotonic() - self._start) / (step - self._first_step) * (self._total_steps - step)
         reward = "none" if row["reward"] is None else f"{row['reward']:.3f}"
+        kl = "" if row["kl"] is None else f"KL {row['kl']:.2f}  "
         line = (
-            f"step {step}/{self._total_steps}  reward {reward}  KL {row['kl']:.2f}  "
+            f"step {step}/{self._total_steps}  reward {reward}  {kl}"
             f"length {row['answer_tokens']:.1f}  {self._health}{', tightened' * bool(row['tightness'])}  "
             f"{timedelta(seconds=round(left))} left"
         )

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlhf.config.data import DataConfig, PretrainConfig
+from rlhf.config.groups import GroupConfig
 from rlhf.config.reward import RewardConfig
 from rlhf.config.section import Location, Section
 
@@ -115,6 +116,8 @@ class PPOConfig(Section):
     """Updates in each pass."""
     clip: float = Field(default=0.2, gt=0)
     """The clip on the probability ratio."""
+    clip_high: float | None = Field(default=None, gt=0)
+    """The clip on a ratio that rises. Default: `clip`."""
     value_clip: float = Field(default=0.2, gt=0)
     """The clip on a value's change."""
     gamma: float = Field(default=1.0, ge=0, le=1)
@@ -125,6 +128,10 @@ class PPOConfig(Section):
     """The weight of the entropy in the actor's objective."""
     whiten: bool = True
     """Whiten advantages over the whole batch."""
+
+    @property
+    def clips(self) -> tuple[float, float]:
+        return self.clip, self.clip_high or self.clip
 
 
 class KLConfig(Section):
@@ -189,6 +196,8 @@ class Config(Section):
     """Default: a new folder under `runs/`."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the prompt order, the samples and new weights."""
+    algorithm: Literal["ppo", "grpo", "rloo"] = "ppo"
+    """[`grpo` and `rloo`](algorithms.md) compare several answers to each prompt, and load no critic."""
     actor: ActorConfig
     critic: CriticConfig = Field(default_factory=CriticConfig)
     reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
@@ -198,6 +207,7 @@ class Config(Section):
     generation: GenerationConfig = Field(default_factory=GenerationConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     ppo: PPOConfig = Field(default_factory=PPOConfig)
+    group: GroupConfig = Field(default_factory=GroupConfig)
     kl: KLConfig = Field(default_factory=KLConfig)
     guards: GuardsConfig = Field(default_factory=GuardsConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
@@ -216,6 +226,12 @@ class Config(Section):
             raise ValueError("generation.min_answer_tokens is above generation.max_answer_tokens; lower it")
         if self.ppo.minibatches > self.train.batch_size:
             raise ValueError("ppo.minibatches is above train.batch_size, so one would be empty; lower it")
+        if extra := self.train.batch_size % self.answers_per_prompt:
+            raise ValueError(
+                f"train.batch_size counts answers, and {self.train.batch_size} do not divide into groups of "
+                f"{self.group.size}. Set it to a multiple of group.size, such as "
+                f"{self.train.batch_size - extra + self.group.size}, or change group.size"
+            )
         return self
 
     @model_validator(mode="after")
@@ -224,6 +240,22 @@ class Config(Section):
             self.critic = self.critic.model_copy(update={"lora_rank": self.actor.lora_rank})
             self.critic.model_fields_set.discard("lora_rank")  # so that a resumed run may keep its own
         return self
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm == "ppo"
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return 1 if self.has_critic else self.group.size
+
+    @property
+    def learners(self) -> dict[str, ActorConfig | CriticConfig]:
+        return {"actor": self.actor, "critic": self.critic} if self.has_critic else {"actor": self.actor}
+
+    @property
+    def reward_zero_stage(self) -> int:
+        return (self.critic if self.has_critic else self.actor).zero_stage
 
     @property
     def actor_learning_rate(self) -> float:

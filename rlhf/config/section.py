@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rlhf.config.trl_keys import TRL_KEYS
+
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -28,5 +30,5 @@ class Section(BaseModel):
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0)
-                raise ValueError(f"unknown key '{key}'; did you mean '{nearest[0]}'?")
+                raise ValueError(f"unknown key '{key}'; did you mean '{TRL_KEYS.get(key, nearest[0])}'?")
         return given

@@ -9,3 +9,4 @@ class Stream(IntEnum):
     EVALUATION = 2
     MINIBATCHES = 3
     REWARD = 4
+    REDRAWS = 5

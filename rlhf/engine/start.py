@@ -26,7 +26,7 @@ def start_engine(config: Config) -> tuple[Engine, list[str]]:
     if launch := find_launch():
         return _start_deepspeed(config, launch)
     engine, notes = plain_engine(config)
-    if config.actor.zero_stage or config.critic.zero_stage:
+    if any(model.zero_stage for model in config.learners.values()):
         notes.append("zero_stage has no effect in one process: start with `deepspeed --module rlhf train`.")
     return engine, notes
 
@@ -95,7 +95,7 @@ def _start_deepspeed(config: Config, launch: Launch) -> tuple[Engine, list[str]]
             f"train.batch_size is {config.train.batch_size}, over all ranks, and there are {ranks.size} "
             "ranks. Give each at least one answer."
         )
-    if any(model.offload_optimizer and not model.zero_stage for model in (config.actor, config.critic)):
+    if any(model.offload_optimizer and not model.zero_stage for model in config.learners.values()):
         notes.append("offload_optimizer has no effect at ZeRO stage 0: use stage 1, 2 or 3.")
     return DeepSpeedEngine(config.train, device, dtype, ranks), notes
 

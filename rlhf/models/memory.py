@@ -46,7 +46,7 @@ class MemoryEstimate:
     sampling_gb: float
     checkpoint_gb: float
     export_gb: float
-    """Actor, critic and EMA together."""
+    """Of the actor, and of a critic and an EMA if there are any."""
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,22 @@ class _Model:
         return trained, loaded, sum(table.numel() for table in tables)
 
 
-def _learners(config: Config) -> tuple[_Model, _Model]:
-    return (
-        _Model(config.actor.model, True, config.actor.lora_rank, config.actor.lora_modules),
-        _Model(critic_start(config), False, config.critic.lora_rank, config.critic.lora_modules),
-    )
+def _learners(config: Config) -> list[tuple[_Model, LearnerConfig]]:
+    """The actor first."""
+    actor, critic = config.actor, config.critic
+    found: list[tuple[_Model, LearnerConfig]] = [
+        (_Model(actor.model, True, actor.lora_rank, actor.lora_modules), actor)
+    ]
+    if config.has_critic:
+        found.append((_Model(critic_start(config), False, critic.lora_rank, critic.lora_modules), critic))
+    return found
 
 
 def estimate_disk(config: Config) -> tuple[float, float, float]:
     """GB for a checkpoint, for the exports that every run makes, and for one more export of the actor."""
-    (actor_trained, actor, _), (critic_trained, critic, _) = (model.count() for model in _learners(config))
-    saved = (3 + config.actor.ema) * actor_trained + 3 * critic_trained
-    return 4 * saved / GB, 4 * ((1 + config.actor.ema) * actor + critic) / GB, 4 * actor / GB
+    trained, loaded, _ = zip(*(model.count() for model, _ in _learners(config)), strict=True)
+    saved = 3 * sum(trained) + config.actor.ema * trained[0]
+    return 4 * saved / GB, 4 * (sum(loaded) + config.actor.ema * loaded[0]) / GB, 4 * loaded[0] / GB
 
 
 def estimate_memory(
@@ -99,11 +103,12 @@ def estimate_memory(
     budget = train.micro_batch_tokens or _MICRO_BATCH_TOKENS[on_cpu]
     answers = -(-train.batch_size // (ranks * config.ppo.minibatches))
     rows = max(1, min(answers, budget // length))
-    actor, critic = _learners(config)
+    learners = _learners(config)
+    actor = learners[0][0]
 
     weights = optimizer = gradients = lasting = activations = sampling = 0.0
     # The critic's pass comes first, and its gradients wait for the actor's.
-    for model, settings in ((critic, config.critic), (actor, config.actor)):
+    for model, settings in reversed(learners):
         trained, loaded, _ = model.count()
         stage = settings.zero_stage if ranks > 1 else 0
         frozen = loaded if model.lora_rank and (model is actor or not shares_trunk(config)) else 0
@@ -142,7 +147,7 @@ def estimate_memory(
 def _frozen_bytes(config: Config, size: int, ranks: int) -> tuple[float, float]:
     """Of the reference and reward models: those that stay on the device, and the largest that visits it."""
     models = [
-        (size * _Model(source.model).count()[1], config.critic.zero_stage, config.reward.offload)
+        (size * _Model(source.model).count()[1], config.reward_zero_stage, config.reward.offload)
         for source in config.reward.sources
         if source.model
     ]

@@ -50,7 +50,7 @@ class ModelReward:
         module = engine.ranks.together(
             lambda: self._load(config, LoadOptions(engine.dtype, config.train.fast_path))
         )
-        self.model = engine.frozen(module, shard=config.critic.zero_stage == 3, offload=config.reward.offload)
+        self.model = engine.frozen(module, shard=config.reward_zero_stage == 3, offload=config.reward.offload)
 
     def score(
         self, prompts: Sequence[Prompt], answers: Sequence[str], answer_tokens: Sequence[list[int]]

@@ -30,8 +30,9 @@ class Rollout:
     stats: list[AnswerStats]
     fault: str | None
     """Whose logits were not finite. This and the fields above cover the whole batch."""
+    rows: list[int]
+    """This rank's share of the batch, which the fields below cover."""
     answers: list[Answer]
-    """This rank's share, like `reference`."""
     reference: list[Replay]
 
 
@@ -55,6 +56,7 @@ class Sampler:
         stream: Stream,
         start: int,
         distribution: Distribution | None = None,
+        with_reference: bool = True,
     ) -> Rollout:
         """By default with no floor. Answers at one position of a stream share their random numbers."""
         ranks, distribution = self.ranks, distribution or self._unaided
@@ -67,7 +69,7 @@ class Sampler:
                 answers += generate(model, *own, distribution, self.vocabulary)
         reference: list[Replay] = []
         stats = [answer.stats for answer in answers]
-        if model is not self.reference:
+        if with_reference and model is not self.reference:
             reference = self._replay_reference(answers, distribution)
             stats = _with_reference_figures(answers, reference)
         shared = ranks.join([(a.text, stat, a.finite) for a, stat in zip(answers, stats, strict=True)])
@@ -77,7 +79,8 @@ class Sampler:
             fault = "logits of the actor"
         elif any(stat.kl != stat.kl for stat in stats):
             fault = "logits of the reference"
-        return Rollout(prompts, distribution, texts, stats, fault, answers, reference)
+        own_rows = ranks.share(range(len(prompts)))
+        return Rollout(prompts, distribution, texts, stats, fault, own_rows, answers, reference)
 
     def _replay_reference(self, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
         replays: dict[int, Replay] = {}

@@ -3,7 +3,7 @@
 Every manifest is held to this before it is written, so no change to a class can alter the format.
 """
 
-from typing import Any
+from typing import Any, NotRequired
 
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
@@ -99,7 +99,7 @@ class State(TypedDict):
     loss_scale: LossScale
     baseline: Baseline
     kl_factor: float
-    whitener: Whitener
+    whitener: NotRequired[Whitener]
 
 
 class Content(TypedDict):

@@ -93,7 +93,7 @@ def _estimate(inputs: Inputs, engine: Engine) -> dict[str, Any]:
 
 def _remedies(config: Config, ranks: int, longest_prompt: int) -> Iterator[list[str]]:
     """Overrides that save memory. Those that leave the result as it is come first."""
-    learners = {"actor": config.actor, "critic": config.critic}
+    learners = config.learners
     one_answer = longest_prompt + config.generation.max_answer_tokens
     if (config.train.micro_batch_tokens or math.inf) > one_answer:
         yield [f"train.micro_batch_tokens={one_answer}"]
@@ -137,8 +137,8 @@ def _measure(task: RLTask, observer: Observer) -> tuple[dict[str, Any], dict[str
 def _seconds_a_step(task: RLTask) -> float:
     """A timed rollout, plus three times a timed forward pass of each learner for its update."""
     start = time.perf_counter()
-    rollout = task.roll_out(0)
-    task.score(rollout, 1)
+    rollout = task.roll_out(0, with_kl=task.kl.coefficient() > 0)
+    task.score(rollout)
     sampled = time.perf_counter()
     for model in task.learners.values():
         for answer in rollout.answers:

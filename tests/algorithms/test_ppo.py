@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rlhf.ppo import losses
 
+from rlhf.algorithms import losses
 from rlhf.algorithms.advantages import Whitener, gae, length_mask, token_rewards
 from rlhf.algorithms.kl import KLController, drift
 from rlhf.loop.schedule import learning_rate_factor
@@ -53,7 +53,7 @@ def test_each_token_pays_for_its_own_kl():
 
 
 def test_the_policy_loss_clips_only_in_the_favoured_direction():
-    loss = losses.policy_loss(T([2.0, 2.0, 0.5, 0.5]).log(), torch.zeros(4), T([1.0, -1.0, 1.0, -1.0]), 0.2)
+    loss = losses.policy_loss(T([2.0, 2.0, 0.5, 0.5]).log(), T([1.0, -1.0, 1.0, -1.0]), (0.2, 0.2))
     assert loss.tolist() == pytest.approx([-1.2, 2.0, -0.5, 0.8])
 
 
@@ -124,7 +124,7 @@ def test_the_kl_coefficient_follows_its_target():
 
 
 def test_drift_is_zero_at_rest_and_never_negative():
-    assert drift(T([0.0, 1.0, -1.0]), torch.zeros(3)).tolist() == pytest.approx([0, math.e - 2, 1 / math.e])
+    assert drift(T([0.0, 1.0, -1.0])).tolist() == pytest.approx([0, math.e - 2, 1 / math.e])
 
 
 @pytest.mark.parametrize(

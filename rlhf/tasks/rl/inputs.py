@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlhf.config import Config
+from rlhf.config.unused import unused_settings
 from rlhf.core.errors import InputError
 from rlhf.data.prompts import PromptSet, check_sources, load_prompts
 from rlhf.loop.schedule import total_steps
@@ -25,7 +26,9 @@ class Inputs(NamedTuple):
 def read_inputs(config: Config, note: Callable[[str], None]) -> Inputs:
     check_trackers(config.log)
     check_sources(config.data)
-    others = [config.critic.model, *(source.model for source in config.reward.sources)]
+    if unused := unused_settings(config):
+        note(f"algorithm: {config.algorithm} does not use {', '.join(unused)}.")
+    others = [settings.model for settings in (*config.learners.values(), *config.reward.sources)]
     for location in filter(None, others):
         files.read_config(location)
     readers = filter(None, (config.actor.model, config.reference.model))
@@ -56,7 +59,9 @@ def read_inputs(config: Config, note: Callable[[str], None]) -> Inputs:
 def require_disk(inputs: Inputs, folder: Path) -> None:
     """Refuse a run whose checkpoints and exports will not fit. What a resumed one holds gets replaced."""
     config, train, folder = inputs.config, inputs.config.train, folder.absolute()
-    steps = min(total_steps(train, len(inputs.prompts.train)), train.stop_after or 10**18)
+    steps = min(
+        total_steps(train, len(inputs.prompts.train) * config.answers_per_prompt), train.stop_after or 10**18
+    )
     evaluations = (steps - 1) // config.eval.every if config.eval.every and config.eval.answers else 0
     saves: float = max(math.ceil(steps / config.checkpoint.every), evaluations + 1)
     saves += 1 / 3  # step 0 is weights alone

@@ -10,7 +10,7 @@ from rlhf.tasks.rl.parts import Parts
 
 
 def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
-    if "lora_rank" in config.critic.model_fields_set or not stored:
+    if "lora_rank" in config.critic.model_fields_set or "critic.lora_rank" not in stored:
         return config
     critic = config.critic.model_copy(update={"lora_rank": stored["critic.lora_rank"]})
     return config.model_copy(update={"critic": critic})
@@ -27,6 +27,8 @@ def of_settings(config: Config) -> dict[str, Any]:
         # A function may move or be mended, and a service may come back at another address.
         reward["function"] = reward["function"] and reward["function"].rpartition(":")[2]
     return {
+        "algorithm": config.algorithm,
+        **({} if config.has_critic else {"group.size": config.group.size}),
         "seed": config.seed,
         "actor.ema": config.actor.ema,
         "reference.model": config.reference.model,
@@ -35,7 +37,7 @@ def of_settings(config: Config) -> dict[str, Any]:
         "reward.calibrate": config.reward.calibrate,
         **{
             f"{owner}.{key}": getattr(settings, key)
-            for owner, settings in (("actor", config.actor), ("critic", config.critic))
+            for owner, settings in config.learners.items()
             for key in ("model", "lora_rank", "lora_modules")
         },
     }
@@ -52,6 +54,7 @@ def of_contents(prompts: PromptSet, parts: Parts, learners: dict[str, Learner]) 
 
 
 def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    saved = saved and {"algorithm": "ppo"} | saved  # the only one there was when checkpoints named none
     for name, value in now.items():
         if saved.get(name, value) != value:
             raise InputError(

@@ -10,8 +10,6 @@ from rlhf.algorithms.kl import KLController
 from rlhf.algorithms.registry import ALGORITHMS
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
-from rlhf.core.streams import Stream
-from rlhf.data.order import PromptOrder
 from rlhf.engine.base import WEIGHT, Engine, Learner
 from rlhf.guards.health import Figure, Health
 from rlhf.guards.history import StepNumbers
@@ -25,21 +23,22 @@ from rlhf.rollout.sampler import Rollout
 from rlhf.runs.export import export
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
+from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups
 from rlhf.tasks.rl.inputs import Inputs
 from rlhf.tasks.rl.parts import load_parts
 from rlhf.tasks.rl.update import Updater
 
 _QUICK_JUNK_PAIRS = 16
-_UPDATE_FIGURES = "logprob_mismatch actor_loss critic_loss actor_grad_norm critic_grad_norm clip_share"
 
 
 class RLTask:
     def __init__(self, inputs: Inputs, engine: Engine, note: Callable[[str], None]) -> None:
         config, prompts = inputs.config, inputs.prompts
-        self.config, self.engine, self.examples, self._note = config, engine, len(prompts.train), note
+        self.config, self.engine, self._note = config, engine, note
+        self.examples = len(prompts.train) * config.answers_per_prompt
         parts = self.parts = load_parts(inputs, engine, note, trainable=True)
         self.actor = cast(Learner, parts.actor)
-        self.algorithm = ALGORITHMS["ppo"](config, engine, self.actor)
+        self.algorithm = ALGORITHMS[config.algorithm](config, engine, self.actor)
         self.learners = {"actor": self.actor, **self.algorithm.learners}
         self.updater = Updater(inputs, engine, self.actor, self.algorithm)
         for line in self.updater.pretraining_text.notes if self.updater.pretraining_text else ():
@@ -52,7 +51,7 @@ class RLTask:
         self.states |= self.algorithm.states
         self.rewound = ["kl_factor", *self.algorithm.states]
         self.origin = origin.of_settings(config) | origin.of_contents(prompts, parts, self.learners)
-        self._order = PromptOrder(prompts.train, config.seed)
+        self._draws = Draws(config, prompts.train)
 
     def start(self, junk_pairs: int = _QUICK_JUNK_PAIRS) -> list[Finding]:
         self._note("Calibrating on the reference's answers")
@@ -62,15 +61,21 @@ class RLTask:
         return self.reward_profile.findings() if self.reward_profile else []
 
     def step(self, pace: Pace) -> Step:
-        rollout = self.roll_out(pace.position)
-        scores = self.score(rollout, pace.step)
-        calibrated = self.baseline.calibrated(scores.total)
-        signals = self.baseline.with_penalties(calibrated, rollout.stats, pace.policy)
+        self.parts.reward.seed(pace.step)
         kl_coefficient = self.kl.coefficient(pace.policy.kl_scale)
-        updates = self.updater.update(rollout, signals, kl_coefficient, pace)
+        first, scores, calibrated = self._draw(pace, kl_coefficient)
+        redraws = (self._draw(pace, kl_coefficient, 1 + index)[0] for index in range(self._draws.redraws))
+        batch = replace_flat_groups(first, redraws, self.config.answers_per_prompt)
+        updates = self.updater.update(batch.rollout, batch.signals, kl_coefficient, pace)
+        # What is logged and guarded is the first draw: a group of empty answers is flat, and gets replaced.
+        rollout = first.rollout
         if updates.count:
             self.kl.observe(Figure.of([answer.kl for answer in rollout.stats]).mean)
         row = {"step": pace.step, **self._measure(rollout, scores, updates, kl_coefficient)}
+        if (size := self.config.answers_per_prompt) > 1:
+            row["flat_group_share"] = flat_group_share(scores.total, size)
+        if self._draws.redraws:
+            row["replaced_group_share"] = batch.replaced * size / len(batch.signals)
         numbers = StepNumbers(
             row,
             rollout.stats,
@@ -84,15 +89,15 @@ class RLTask:
         samples = [{"step": pace.step, "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
         return Step(row, samples, numbers)
 
-    def roll_out(self, position: int) -> Rollout:
-        prompts = self._order.take(position, self.config.train.batch_size)
-        distribution = self.baseline.distribution
-        return self.parts.sampler.roll_out(self.actor, prompts, Stream.TRAINING, position, distribution)
+    def roll_out(self, position: int, redraw: int = 0, with_kl: bool = True) -> Rollout:
+        # The floor is watched against the reference's wish to end, and PPO's rows always hold the KL.
+        with_reference = with_kl or self.baseline.floor > 0 or self.config.has_critic
+        draw = self._draws.at(position, redraw)
+        return self.parts.sampler.roll_out(self.actor, *draw, self.baseline.distribution, with_reference)
 
-    def score(self, rollout: Rollout, step: int) -> Scores:
+    def score(self, rollout: Rollout) -> Scores:
         if rollout.fault:
             return Scores([math.nan] * len(rollout.texts), {})
-        self.parts.reward.seed(step)
         return self.parts.reward.score_answers(rollout.answers)
 
     def reference_figures(self) -> dict[str, Any]:
@@ -107,18 +112,27 @@ class RLTask:
     def export(self, learner: str, folder: Path, field: str = WEIGHT) -> None:
         export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks, field)
 
+    def _draw(self, pace: Pace, kl_coefficient: float, redraw: int = 0) -> tuple[Batch, Scores, list[float]]:
+        """With its scores: raw, and calibrated."""
+        rollout = self.roll_out(pace.position, redraw, with_kl=kl_coefficient > 0)
+        scores = self.score(rollout)
+        calibrated = self.baseline.calibrated(scores.total)
+        signals = self.baseline.with_penalties(calibrated, rollout.stats, pace.policy)
+        return Batch(rollout, signals), scores, calibrated
+
     def _measure(
         self, rollout: Rollout, scores: Scores, updates: Updates, kl_coefficient: float
     ) -> dict[str, Any]:
         health = Health.of(rollout.stats)
+        by_learner = [f"{name}_{figure}" for figure in ("loss", "grad_norm") for name in self.learners]
         return {
             "reward": _finite_mean(scores.total),
             **{f"reward/{name}": _finite_mean(part) for name, part in scores.parts.items()},
-            "kl": health.kl.mean,
+            "kl": health.kl.mean if rollout.reference else None,
             **health.summary(),
             "entropy": health.entropy.mean / health.tokens,
             "early_end": fmean(answer.early_end for answer in rollout.stats),
-            **{name: updates.mean(name) for name in _UPDATE_FIGURES.split()},
+            **{name: updates.mean(name) for name in ("logprob_mismatch", *by_learner, "clip_share")},
             **({"pretrain_loss": updates.mean("pretrain_loss")} if self.config.pretrain.path else {}),
             "kl_coefficient": kl_coefficient,
             "learning_rate": updates.rates["actor"],

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.base import Algorithm, Experience, ScoredBatch
+from rlhf.algorithms.base import Algorithm, Experience, Minibatch, ScoredBatch
 from rlhf.algorithms.kl import drift
 from rlhf.algorithms.losses import early_end_loss
 from rlhf.core.streams import Stream
@@ -46,17 +46,17 @@ class Updater:
         scored = {row: signal for row, signal in enumerate(signals) if math.isfinite(signal)}
         if updates.fault or not scored:
             return updates
-        shares = zip(self._ranks.share(range(len(signals))), rollout.answers, rollout.reference, strict=True)
-        own = {row: Experience(answer, seen, scored[row]) for row, answer, seen in shares if row in scored}
-        self._algorithm.begin(ScoredBatch(own, scored, kl_coefficient))
-        for minibatch in self._minibatches(list(scored), pace.step):
-            mine = [row for row in minibatch if row in own]
-            tokens = sum(rollout.stats[row].tokens for row in minibatch)
-            sums = self._algorithm.estimate(mine, tokens)
-            actor_sums, mismatch = self._actor_pass([own[row] for row in mine], tokens, rollout.distribution)
+        own = _experiences(rollout, scored)
+        self._algorithm.begin(ScoredBatch(own, scored, [stat.kl for stat in rollout.stats], kl_coefficient))
+        for rows in self._minibatches(list(scored), pace.step):
+            tokens = sum(rollout.stats[row].tokens for row in rows)
+            minibatch = Minibatch([row for row in rows if row in own], len(rows), tokens)
+            sums = self._algorithm.estimate(minibatch)
+            mine = [own[row] for row in minibatch.own]
+            actor_sums, mismatch = self._actor_pass(mine, minibatch, rollout.distribution)
             sums |= actor_sums
             if self.pretraining_text is not None:
-                sums["pretrain_loss"] = self._pretraining_pass(self.pretraining_text, minibatch, pace.step)
+                sums["pretrain_loss"] = self._pretraining_pass(self.pretraining_text, rows, pace.step)
             figures = dict(zip(sums, self._ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
             if not updates.count:
                 figures["logprob_mismatch"] = max(self._ranks.gather(float(mismatch)))
@@ -76,28 +76,27 @@ class Updater:
             yield from (sorted(part.tolist()) for part in np.array_split(random.permutation(rows), count))
 
     def _actor_pass(
-        self, own: Sequence[Experience], tokens: int, distribution: Distribution
+        self, own: Sequence[Experience], minibatch: Minibatch, distribution: Distribution
     ) -> tuple[dict[str, Tensor], Tensor]:
         """This rank's sums, and its largest gap between a token's sampling and training log-probability."""
-        actor, settings = self._actor, self._config.ppo
+        actor, settings, tokens = self._actor, self._config.ppo, minibatch.tokens
         sums, mismatch = torch.zeros(3, device=actor.device), torch.zeros((), device=actor.device)
         for indices, batch in micro_batches(actor, [item.answer.span for item in own]):
-            group = [own[index] for index in indices]
-            if not group:
+            items = [own[index] for index in indices]
+            if not items:
                 actor.backward(actor(batch).float().sum() * 0)
                 continue
             now = replay(
-                actor(batch), [item.answer for item in group], distribution, settings.entropy_bonus > 0
+                actor(batch), [item.answer for item in items], distribution, settings.entropy_bonus > 0
             )
-            loss = self._algorithm.policy_loss(group, now.logprobs)
+            loss, clipped = self._algorithm.policy_loss(items, now.logprobs, minibatch)
             if now.entropy is not None:
                 loss = loss - settings.entropy_bonus * now.entropy.sum()
             if self._config.guards.enabled and len(now.end_logits):
-                reference_end_logits = torch.cat([item.reference.end_logits for item in group])
+                reference_end_logits = torch.cat([item.reference.end_logits for item in items])
                 loss = loss + early_end_loss(now.end_logits, reference_end_logits).sum()
             actor.backward(loss / tokens)
-            log_ratio = now.logprobs.detach() - torch.cat([item.answer.logprobs for item in group])
-            clipped = (log_ratio.expm1().abs() > settings.clip).sum()
+            log_ratio = now.logprobs.detach() - torch.cat([item.answer.logprobs for item in items])
             sums += torch.stack([loss.detach(), drift(log_ratio).sum(), clipped]) / tokens
             mismatch = torch.maximum(mismatch, log_ratio.abs().max())
         return dict(zip(("actor_loss", "drift", "clip_share"), sums, strict=True)), mismatch
@@ -118,3 +117,13 @@ class Updater:
             actor.backward(self._config.pretrain.coefficient * loss)
             total += loss.detach()
         return total
+
+
+def _experiences(rollout: Rollout, signals: dict[int, float]) -> dict[int, Experience]:
+    own = {}
+    for index, row in enumerate(rollout.rows):
+        if row in signals:
+            own[row] = Experience(rollout.answers[index], signals[row])
+            if rollout.reference:
+                own[row].reference = rollout.reference[index]
+    return own
