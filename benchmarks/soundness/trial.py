@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -135,12 +135,10 @@ class Trial:
     def _load_actor(self, checkpoint: Path) -> Any:
         weights = {}
         for file in checkpoint.glob("tensors-*.safetensors"):
-            with safe_open(file, "pt") as tensors:
-                names = tensors.keys()
-                weights |= {n: tensors.get_tensor(n) for n in names if n.startswith("actor/weight/")}
+            weights |= load_file(file)
         model = copy.deepcopy(self.world.model)
         for name, parameter in model.named_parameters():
-            parameter.data = weights[f"actor/weight/{name}"]
+            parameter.data.copy_(weights[f"actor/weight/transformer.{name}"])
         return model
 
 
