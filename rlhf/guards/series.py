@@ -1,0 +1,92 @@
+"""One figure of a run, step after step, in bounded memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+
+SHORT, LONG = 4, 16
+"""Stretches, in rows: one for a sudden change, one for a change that noise hides."""
+KEPT = 32
+CERTAIN = 6.0
+"""Standard errors. A run is judged at every step and against its luckiest stretch, so 3 would cry wolf."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    mean: float
+    deviation: float
+    rows: int
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Stretch":
+        mean = fmean(values)
+        squares = sum((value - mean) ** 2 for value in values)
+        return cls(mean, math.sqrt(squares / max(1, len(values) - 1)), len(values))
+
+    @property
+    def assured(self) -> float:
+        """A level that one lucky row does not reach."""
+        return self.mean - self.deviation
+
+
+@dataclass
+class Series:
+    count: int = 0
+    first: list[float] = field(default_factory=list)
+    latest: list[float] = field(default_factory=list)
+    peaks: list[list[float]] = field(default_factory=list)
+    """The rows of the highest short stretch, and of the highest long one."""
+    lowest: float = 0.0
+    highest: float = 0.0
+    squared_jumps: float = 0.0
+    largest_squared_jump: float = 0.0
+
+    def add(self, value: float) -> None:
+        if self.latest:
+            squared = (value - self.latest[-1]) ** 2
+            self.squared_jumps += min(squared, self.largest_squared_jump)
+            self.largest_squared_jump = max(squared, self.largest_squared_jump)
+        else:
+            self.lowest = self.highest = value
+        self.count += 1
+        self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
+        self.first = [*self.first, value][:LONG]
+        self.latest = [*self.latest, value][-KEPT:]
+        for place, rows in enumerate(_ends(self.latest)):
+            if place == len(self.peaks):
+                self.peaks.append(rows)
+            elif Stretch.of(rows).assured > Stretch.of(self.peaks[place]).assured:
+                self.peaks[place] = rows
+
+    @property
+    def noise(self) -> float:
+        """A row's deviation, from the jumps between rows: a trend hardly adds to those.
+
+        The largest jump is left out, since it may be the collapse itself.
+        """
+        return math.sqrt(self.squared_jumps / max(1, self.count - 2) / 2)
+
+    def now(self) -> list[Stretch]:
+        return [Stretch.of(rows) for rows in _ends(self.latest)]
+
+    def start(self) -> list[Stretch]:
+        return [Stretch.of(rows) for rows in _ends(self.first[::-1])]
+
+    def best(self) -> list[Stretch]:
+        return [Stretch.of(rows) for rows in self.peaks]
+
+    def changes(self, earlier: list[Stretch]) -> Iterator[tuple[Stretch, Stretch]]:
+        """Each pair of an earlier stretch and a latest one that chance does not explain."""
+        for now in self.now():
+            for then in earlier:
+                errors = (max(s.deviation, self.noise) / math.sqrt(s.rows) for s in (then, now))
+                gap = abs(now.mean - then.mean)
+                if gap > CERTAIN * math.hypot(*errors) and not math.isclose(
+                    now.mean, then.mean, rel_tol=1e-6
+                ):
+                    yield then, now
+
+
+def _ends(values: list[float]) -> list[list[float]]:
+    return [values[-size:] for size in (SHORT, LONG) if len(values) >= size]
