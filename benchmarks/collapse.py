@@ -1,11 +1,13 @@
-"""The collapse and its cure over several seeds, on the demo's models or on those of hh_world.
+"""The collapse and its cure over several seeds, each of which builds the demo's models anew.
 
-python -m benchmarks.collapse [--world FOLDER] [--seeds 5] [--guarded-only] [key.path=value ...]
+python -m benchmarks.collapse [key.path=value ...] [--seeds 0 1 2 3 4]
+python -m benchmarks.collapse --world FOLDER [...]    # the defaults alone, on the models of hh_world
 python -m benchmarks.collapse --world FOLDER --measure RUN_DIR
 """
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -15,9 +17,11 @@ import rlhf
 from benchmarks.measuring import deepspeed_chat_scores, gain, quieten, read_rows, sample_plainly
 from rlhf.config import load_config, with_overrides
 from rlhf.data.prompts import load_prompts
-from rlhf.demo.world import UNGUARDED, build_world, settings
+from rlhf.demo.world import GUARDED, UNGUARDED, build_world, settings
 
 ANSWERS = 400
+GUARDS_ALONE = (*UNGUARDED, "guards.enabled=true")
+_RUNS = {"unguarded": UNGUARDED, "guards alone": GUARDS_ALONE, "guarded": GUARDED}
 
 
 def measure_export(world: Path, run_dir: Path) -> dict[str, float]:
@@ -27,6 +31,8 @@ def measure_export(world: Path, run_dir: Path) -> dict[str, float]:
     prompts = [held_out[index % len(held_out)].text for index in range(ANSWERS)]
     limit = config.generation.max_answer_tokens
     actor, reference = (sample_plainly(folder / "actor", prompts, limit) for folder in (run_dir, world))
+    for stop in config.generation.stop_tokens:  # transformers leaves it in the text
+        actor = replace(actor, texts=[text.removesuffix(str(stop)) for text in actor.texts])
     return {
         "empty": actor.empty,
         "reference_empty": reference.empty,
@@ -50,8 +56,7 @@ def _line(figures: dict[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--world", type=Path, help="default: the demo's")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--guarded-only", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--measure", type=Path, help="measure this finished run instead of training")
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
@@ -59,20 +64,19 @@ def main() -> None:
     if arguments.measure:
         print(_line(measure_export(arguments.world, arguments.measure)))
         return
-    for seed in range(arguments.seeds):
+    for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             world = arguments.world or Path(scratch, "world")
             if not arguments.world:
-                build_world(world)
-            guarded = rlhf.train(
-                with_overrides(settings(world, Path(scratch, "on"), seed), arguments.overrides)
-            )
-            figures = measure_export(world, guarded.output_dir)
-            if not arguments.guarded_only:
-                overrides = [*arguments.overrides, *UNGUARDED]
-                unguarded = rlhf.train(with_overrides(settings(world, Path(scratch, "off"), seed), overrides))
-                figures["unguarded_empty"] = empty_after_step_200(unguarded.output_dir)
-            print(f"seed {seed}  {guarded.status}  {_line(figures)}", flush=True)
+                build_world(world, seed)
+            for name, overrides in ({"defaults": ()} if arguments.world else _RUNS).items():
+                base = settings(world, Path(scratch, name), seed)
+                result = rlhf.train(with_overrides(base, [*overrides, *arguments.overrides]))
+                figures = measure_export(world, result.output_dir)
+                if result.steps > 200:
+                    figures["empty_after_step_200"] = empty_after_step_200(result.output_dir)
+                actions = ",".join(sorted({event.action for event in result.events})) or "no action"
+                print(f"seed {seed}  {name}  {result.status}  {actions}  {_line(figures)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from rlhf.tasks.train import observed_run
 
 _STEPS_A_ROW = 25
 _BAR_WIDTH = 22
-_RUNS = {"unguarded": world.UNGUARDED, "guarded": ()}
+_RUNS = {"unguarded": world.UNGUARDED, "guarded": world.GUARDED}
 
 
 def run_demo(output_dir: Path | None, seed: int) -> int:
@@ -35,7 +35,7 @@ def run_demo(output_dir: Path | None, seed: int) -> int:
         raise InputError(f"{folder} holds an earlier demo. Choose another --output-dir.")
     console.print("Building a tiny OPT, and a reward model whose scores are offset by −11.5")
     with writing(folder):
-        world.build_world(folder / "models")
+        world.build_world(folder / "models", seed)
     results = []
     for name, overrides in _RUNS.items():
         config = with_overrides(world.settings(folder / "models", folder / name, seed), overrides)

@@ -12,26 +12,28 @@ from rlhf.demo import dialogues, tiny
 REWARD_OFFSET = -11.5
 """The mean score in the report that this project started from."""
 
-UNGUARDED = (
-    "guards.enabled=false",
-    "generation.temperature=0",
-    "generation.min_answer_tokens=0",
-    "reward.calibrate=false",
+GUARDED = (
     "reward.clip=5",
-    "reward.cutoff_penalty=0",
     "ppo.whiten=false",
-    "kl.target=null",
+    "critic.learning_rate=1e-5",
+    "generation.min_answer_tokens=0",
+    'generation.stop_tokens=["<"]',
 )
-"""DeepSpeed-Chat's conditions: greedy rollouts, raw scores clipped at ±5, and nothing watching."""
+"""What both runs share: DeepSpeed-Chat's clip and raw advantages, a critic that lags, and no floor.
+
+An answer ends at the marker's first token. Otherwise one word with no marker would be shorter than no word
+with one, and chance would decide which of the two the actor falls to.
+"""
+
+UNGUARDED = (*GUARDED, "reward.calibrate=false", "guards.enabled=false")
+"""Every raw score is clipped to −5 while the critic predicts −11.5. The gap is an advantage on the last
+token that fades with each token before it, so the sooner an answer ends, the more it is reinforced."""
 
 
-def build_world(folder: Path) -> None:
-    """Writes `actor/`, `reward/` and `prompts.jsonl`.
-
-    Always from the same seed: how far an unguarded run falls depends on the model it starts from.
-    """
-    torch.manual_seed(0)
-    chance = random.Random(0)
+def build_world(folder: Path, seed: int = 0) -> None:
+    """Writes `actor/`, `reward/` and `prompts.jsonl`."""
+    torch.manual_seed(seed)
+    chance = random.Random(seed)
     corpus = [dialogues.dialogue(chance) for _ in range(4000)]
     texts = [item.prompt + item.answer for item in corpus]
     tokenizer = tiny.train_tokenizer(texts, 700)
