@@ -52,9 +52,12 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 class TextFile:
     """Holds no text: each pass over the lines reads them from the disk."""
 
+    telling_bytes = MAX_FILE_BYTES
+    """How much of the file is held in memory to find its encoding."""
+
     def __init__(self, path: Path, encoding: str | None = None, errors: str = "strict") -> None:
         self.path = path
-        self.encoding = encoding_of(_content(path), encoding)
+        self.encoding = encoding_of(_content(path, self.telling_bytes), encoding)
         self._errors = errors
 
     def lines(self) -> Iterator[str]:
@@ -87,12 +90,13 @@ class TextFile:
         return f"{self.path}, line {line}"
 
 
-def _content(path: Path) -> bytes:
+def _content(path: Path, most: int) -> bytes:
     content = io.BytesIO()
     with open_bytes(path) as file:
         while block := file.read(2**20):
-            content.write(block)
-            if max(content.tell(), path.stat().st_size) > MAX_FILE_BYTES:
+            if content.tell() < most:
+                content.write(block)
+            if max(file.tell(), path.stat().st_size) > MAX_FILE_BYTES:
                 raise InputError(
                     f"{path} holds more than the limit of {MAX_FILE_BYTES / 2**30:g} GiB of text. "
                     "Use a sample of it, or split it."

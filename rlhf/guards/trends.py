@@ -23,10 +23,13 @@ FIGURES = (
     "kl",  # nats an answer
     "flat_group_share",  # groups whose rewards are all equal
     "flat_batch",  # 1 if every group is so, else 0: all that some trainers tell
+    "stalled",  # 1 if the loss and the gradient are 0.0 though rewards differ, else 0
 )
 LARGEST = 1e100
 FLAT_SHARE = 0.98
 CUT_OFF_SHARE = 0.9
+UNTOLD_SPREAD = 6.0
+"""Where a log does not say how answers differ, they are taken to do so as if a row were the mean of 36."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,7 @@ def reward_collapse(figures: Figures, names: Settings) -> tuple[Kind, str] | Non
     reward, spreads = figures["reward"], figures["reward_std"].latest
     for then, now in reward.changes(reward.best()):
         fall, gain = then.mean - now.mean, then.mean - reward.start()[0].mean
-        # With no word on how answers differ, the rows' own scatter is the only scale there is.
-        spread = fmean(spreads[-now.rows :]) if any(spreads) else 3 * max(now.deviation, reward.noise)
+        spread = fmean(spreads[-now.rows :]) if spreads else UNTOLD_SPREAD * max(now.deviation, reward.noise)
         if fall > max(gain / 2, spread, now.deviation):
             return "reward_collapse", (
                 f"The reward has fallen from {then.mean:.3g} to {now.mean:.3g}. Likely cause: updates too "
@@ -179,6 +181,16 @@ def runaway_kl(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
     return None
 
 
+def stalled(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
+    if sum(figures["stalled"].latest[-2 * SHORT :]) < 2 * SHORT:
+        return None
+    return "zero_loss", (
+        "The loss and the gradient stay at exactly 0.0 though rewards differ, so nothing is being learned. "
+        "Likely cause: every answer is masked, as cut-off ones can be, or fp16 underflows. Raise "
+        f"{names.length}, and keep trainable weights in fp32."
+    )
+
+
 COLLAPSE: tuple[Detector, ...] = (entropy_explosion, reward_collapse)
 NO_SIGNAL: tuple[Detector, ...] = (task_solved, task_too_hard, groups_alike)
 ANSWER_COLLAPSE: tuple[Detector, ...] = (shrinking_answers, growing_answers)
@@ -212,6 +224,8 @@ class Trends:
         for detector in detectors:
             if found := detector(self._figures, self._settings):
                 messages.setdefault(*found)
+        if "reward_collapse" in messages:  # equal rewards are then its doing, and say nothing of the task
+            messages.pop("no_signal", None)
         return [Finding(kind, step, message) for kind, message in messages.items()]
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rlhf.core.errors import InputError, first_line
 from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.formats import dschat_log, run_folder, trainer_log
+from rlhf.report.formats import dschat_log, openrlhf_log, run_folder, trainer_log, trainer_table, verl_log
 from rlhf.report.formats.run_folder import METRICS
 from rlhf.report.log import LogFile
 
@@ -16,12 +16,16 @@ FORMATS: tuple[Callable[[LogFile], Diagnosis | None], ...] = (
     trainer_log.diagnose_state,
     run_folder.diagnose_metrics,
     dschat_log.diagnose_output,
+    verl_log.diagnose_output,
+    openrlhf_log.diagnose_output,
+    openrlhf_log.diagnose_bars,
     trainer_log.diagnose_output,
+    trainer_table.diagnose_table,
 )
 """Each gives None for a file that is not its own. The strictest come first."""
 READABLE = (
-    "Give a run's folder or its metrics.jsonl, the output of DeepSpeed-Chat's step 3, the output of "
-    "transformers.Trainer, or a trainer_state.json."
+    "Give a run's folder or its metrics.jsonl, a trainer_state.json, or the output of transformers.Trainer, "
+    "TRL, Unsloth, verl, OpenRLHF or DeepSpeed-Chat's step 3."
 )
 
 

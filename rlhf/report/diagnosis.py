@@ -30,6 +30,8 @@ class Diagnosis:
             return "interrupted"
         if not self.log.rows:
             return "no steps logged"
+        if self.log.unjudged:
+            return "not fully judged"
         return "healthy, with findings" if self.findings else "healthy"
 
     @property
@@ -50,6 +52,8 @@ class Diagnosis:
             return (
                 "The run did not end healthy." if log.ending else "The latest floor-free probe was unhealthy."
             )
+        if log.unjudged and not self.degenerate:
+            return f"{log.unjudged} The rest shows {kinds or 'nothing wrong'}, {span}."
         if not kinds:
             return f"Nothing is wrong in the log, {span}."
         return f"The log shows {kinds}, {span}." + ("" if self.degenerate else " The run went on from there.")

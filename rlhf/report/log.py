@@ -1,12 +1,15 @@
 """A training log, whichever trainer wrote it."""
 
+import io
 import math
 import re
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import overload
 
-from rlhf.core.decoding import TextFile
+from rlhf.core.decoding import TextFile, open_bytes
 from rlhf.core.findings import Event
 
 LARGEST = 1e100
@@ -17,11 +20,20 @@ _ANSI_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 class LogFile(TextFile):
     """A carriage return ends a line too, which parts progress bars from what was printed over them."""
 
+    telling_bytes = 2**22
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, errors="replace")  # a live log may end in half a character
+        if self.encoding == "ascii":  # so far
+            self.encoding = "utf-8"
 
     def lines(self) -> Iterator[str]:
         return (_ANSI_CODE.sub("", line) for line in super().lines())
+
+    def blocks(self) -> Iterator[str]:
+        """For a format that may be all on one line."""
+        with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding, "replace") as text:
+            yield from iter(lambda: text.read(2**20), "")
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,43 @@ class Row:
     step: int
     values: dict[str, float]
     """A figure that was not measured is absent; one logged as NaN is NaN."""
+
+
+class Rows(Sequence[Row]):
+    """Packed into arrays, since a log can hold millions. A row that is read from here is a copy."""
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.steps = array("q")
+        self._values = array("d")
+        self._starts = array("I")
+        self._names: list[tuple[str, ...]] = []
+        self._layouts: dict[tuple[str, ...], tuple[str, ...]] = {}
+        for row in rows:
+            self.append(row)
+
+    @property
+    def names(self) -> set[str]:
+        return {name for layout in self._layouts for name in layout}
+
+    def append(self, row: Row) -> None:
+        layout = tuple(row.values)
+        self.steps.append(row.step)
+        self._starts.append(len(self._values))
+        self._names.append(self._layouts.setdefault(layout, layout))
+        self._values.extend(row.values.values())
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        start, names = self._starts[index], self._names[index]
+        return Row(self.steps[index], dict(zip(names, self._values[start : start + len(names)], strict=True)))
 
 
 @dataclass(frozen=True)
@@ -51,7 +100,7 @@ class Log:
     path: Path
     source: str
     """The kind of log, in words."""
-    rows: list[Row]
+    rows: Sequence[Row]
     step_name: str = "step"
     """What `Row.step` counts: not every log gives its steps."""
     samples: list[Sample] = field(default_factory=list)
@@ -64,6 +113,8 @@ class Log:
     kl_target: float | None = None
     notes: list[str] = field(default_factory=list)
     """What could not be read."""
+    unjudged: str = ""
+    """Why no finding would not mean a healthy run."""
 
 
 def finite_values(rows: Iterable[Row], name: str) -> list[float]:

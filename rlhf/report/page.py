@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from rlhf.core.errors import StorageError, first_line
 from rlhf.report.diagnosis import Diagnosis
@@ -49,6 +50,7 @@ def _render(diagnosis: Diagnosis) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["prose"] = _prose
     log = diagnosis.log
     return environment.get_template("page.html.j2").render(
         diagnosis=diagnosis,
@@ -65,6 +67,11 @@ def _render(diagnosis: Diagnosis) -> str:
 
 def _inert(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _prose(message: str) -> Markup:
+    """What a message puts between backticks is set as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(message)))))
 
 
 def _ends(items: Sequence[Item]) -> Sequence[Item]:

@@ -52,6 +52,7 @@ PANELS = (
     Panel("Distinct words", "distinct_share", share=True),
     Panel("Answers cut off", "cutoff_share", share=True),
     Panel("Entropy, nats", "entropy"),
+    Panel("Groups with equal rewards", "flat_group_share", share=True),
     Panel("Actor loss", "actor_loss"),
     Panel("Critic loss", "critic_loss"),
     Panel("Loss", "loss", "eval_loss", "evaluation"),
@@ -107,8 +108,8 @@ def marked_steps(diagnosis: Diagnosis) -> dict[str, list[int]]:
 
 
 def _draw_frame(axes: "Axes", diagnosis: Diagnosis) -> None:
-    steps = [row.step for row in diagnosis.log.rows]
-    axes.set_xlim(min(steps), max(*steps, min(steps) + 1))
+    steps = np.fromiter((row.step for row in diagnosis.log.rows), float)
+    axes.set_xlim(steps.min(), max(steps.max(), steps.min() + 1))
     axes.set_frame_on(False)
     axes.set_axisbelow(True)
     for axis in (axes.xaxis, axes.yaxis):
@@ -136,7 +137,7 @@ def _mark(axes: "Axes", steps: Any, marker: str, colour: str, height: float) -> 
 def _plot(axes: "Axes", panel: Panel, log: Log) -> Plot:
     series, dots = _series(log, panel.column), _series(log, panel.companion)
     latest = panel.label(series[-1, 1]) if len(series) else ""
-    broken = [step for step, value in (*series, *dots) if not math.isfinite(value)]
+    broken = np.concatenate([points[~np.isfinite(points[:, 1]), 0] for points in (series, dots)])
     series, dots = (points[np.isfinite(points[:, 1])].clip(-LARGEST, LARGEST) for points in (series, dots))
     levels = {"reference": log.reference[panel.column]} if panel.column in log.reference else {}
     if panel.column == "answer_tokens" and log.reference.get("floor"):
@@ -152,7 +153,7 @@ def _plot(axes: "Axes", panel: Panel, log: Log) -> Plot:
     if len(dots):
         axes.plot(*dots[:: len(dots) // MAX_POINTS + 1].T, "o", color=_COLOURS["green"], ms=4, clip_on=False)
         key["companion"] = f"● {panel.companion_name}"
-    if broken:
+    if len(broken):
         _mark(axes, broken, "x", _COLOURS["red"], height=0.96)
         key["stop"] = "× not finite"
     if axes.get_yscale() != "linear":
@@ -162,8 +163,8 @@ def _plot(axes: "Axes", panel: Panel, log: Log) -> Plot:
 
 def _series(log: Log, name: str) -> np.ndarray:
     """A step and a value in each row."""
-    points = [(row.step, row.values[name]) for row in log.rows if name in row.values]
-    return np.array(points, float).reshape(-1, 2)
+    points = ((row.step, row.values[name]) for row in (log.rows if name else ()) if name in row.values)
+    return np.fromiter(points, np.dtype((float, 2)))
 
 
 def _scale(axes: "Axes", panel: Panel, values: np.ndarray) -> None:

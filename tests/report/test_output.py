@@ -129,3 +129,14 @@ def test_importing_the_report_loads_neither_torch_nor_matplotlib():
     assert not {"torch", "matplotlib"} & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )
+
+
+def test_backticks_in_a_message_become_code_and_an_answers_stay(tmp_path):
+    advice = "Run `rlhf check <b>`."
+    events = [event(5, "stop", message=advice)]
+    samples = [{"step": 1, "answer": "Type `ls`."}]
+    page = Page(
+        write_run(tmp_path, metrics(9), events=events, samples=samples, status="stopped", message=advice)
+    )
+    assert page.html.count("<code>rlhf check &lt;b&gt;</code>") == 3
+    assert re.findall("`.*", page.text) == ["`ls`."]

@@ -1,8 +1,9 @@
 """The output of DeepSpeed-Chat's step 3, in both its line formats, with advice in that trainer's terms."""
 
 import ast
+import heapq
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
@@ -16,13 +17,14 @@ from rlhf.guards.loss_watch import LossWatch
 from rlhf.guards.step_detectors import diverging_critic
 from rlhf.report.diagnosis import Diagnosis
 from rlhf.report.episodes import Alarm, Episode, window_ends, window_episodes
-from rlhf.report.log import Log, LogFile, Row, Sample, finite_values, numbers
+from rlhf.report.log import Log, LogFile, Row, Rows, Sample, finite_values, numbers
 from rlhf.report.loss_findings import loss_episodes
 
 REWARD_CLIP = 5.0
 FAR_OUTSIDE = 1.5 * REWARD_CLIP
 STEPS = 10
 ANSWERS = 32
+STRETCHES = 512
 ANY_CHAT_MODEL = Health(length=Figure(20.0), median_length=20.0, empty=Figure(0.1), distinct=Figure(0.5))
 """A low bar for answers, since a log may begin after the damage."""
 
@@ -54,8 +56,8 @@ def diagnose_output(file: LogFile) -> Diagnosis | None:
 
 
 def _read(file: LogFile) -> Log | None:
-    rows: list[Row] = []
-    samples: list[Sample] = []
+    rows, answers = Rows(), _Answers()
+    row: Row | None = None  # its reward is on a later line
     prompts: dict[str, list[str]] = {}
     counter = _StepCounter()
     for line in file.lines():
@@ -63,24 +65,57 @@ def _read(file: LogFile) -> Log | None:
         before, *printed = _PRINTED.split(line)
         if losses := _LOSSES.search(before):
             values = numbers(losses.groupdict())
-            rows.append(Row(counter.overall(int(values.pop("step"))), values))
-        if rows and (reward := _REWARD.search(before)):
-            rows[-1].values.update(numbers(reward.groupdict()))
+            if row:
+                rows.append(row)
+            row = Row(counter.overall(int(values.pop("step"))), values)
+        if row and (reward := _REWARD.search(before)):
+            row.values.update(numbers(reward.groupdict()))
         for what, step, rank, listed in zip(*[iter(printed)] * 4, strict=True):
             if what == "prompt":
                 prompts[rank] = _texts(listed)
                 continue
             asked = iter(prompts.pop(rank, []))
             at = counter.overall(int(step))
-            samples += [Sample(at, next(asked, ""), answer) for answer in _texts(listed)]
+            for answer in _texts(listed):
+                answers.add(Sample(at, next(asked, ""), answer))
+    if row:
+        rows.append(row)
+    samples = answers.kept()
     if not rows and not samples:
         return None
     notes = ["The log's step count starts again; steps are counted on across that."] if counter.offset else []
+    if len(samples) < answers.count:
+        notes.append(f"{len(samples):,} of {answers.count:,} answers were judged, from all through the log.")
     if not samples:
         notes.append("The log holds no answers, so a collapse could go unseen: train with --print_answers.")
     return Log(
         file.path, "DeepSpeed-Chat log", _with_answer_figures(rows, samples), samples=samples, notes=notes
     )
+
+
+class _Answers:
+    """All of a small log's answers; of a large one's, evenly spaced stretches and the last."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._spacing = 1
+        self._spaced: list[tuple[int, Sample]] = []
+        self._last: deque[tuple[int, Sample]] = deque(maxlen=ANSWERS)
+
+    def add(self, sample: Sample) -> None:
+        self._last.append((self.count, sample))
+        if self._is_kept(self.count):
+            self._spaced.append((self.count, sample))
+        self.count += 1
+        if len(self._spaced) > STRETCHES * ANSWERS:
+            self._spacing *= 2
+            self._spaced = [item for item in self._spaced if self._is_kept(item[0])]
+
+    def kept(self) -> list[Sample]:
+        return [sample for _, sample in sorted(dict([*self._spaced, *self._last]).items())]
+
+    def _is_kept(self, index: int) -> bool:
+        return index // ANSWERS % self._spacing == 0
 
 
 class _StepCounter:
@@ -121,7 +156,7 @@ def _episodes(log: Log) -> list[Episode]:
     return _answer_episodes(log, CLIPPED_CAUSE if clipped else OTHER_CAUSE) + episodes + losses
 
 
-def _with_answer_figures(rows: list[Row], samples: list[Sample]) -> list[Row]:
+def _with_answer_figures(rows: Rows, samples: list[Sample]) -> Rows:
     """Adds the length and empty share of the printed answers to the rows, for the plots."""
     lengths: dict[int, list[int]] = defaultdict(list)
     for sample in samples:
@@ -130,9 +165,9 @@ def _with_answer_figures(rows: list[Row], samples: list[Sample]) -> list[Row]:
         step: {"answer_words": fmean(counts), "empty_share": counts.count(0) / len(counts)}
         for step, counts in lengths.items()
     }
-    rows = [Row(row.step, row.values | figures.pop(row.step, {})) for row in rows]
-    rows += [Row(step, values) for step, values in figures.items()]
-    return sorted(rows, key=lambda row: row.step)
+    alone = [Row(step, figures[step]) for step in sorted(set(figures).difference(rows.steps))]
+    joined = (Row(row.step, row.values | figures.pop(row.step, {})) for row in rows)
+    return Rows(heapq.merge(joined, alone, key=lambda row: row.step))
 
 
 def _step_findings(rows: Sequence[Row]) -> list[Finding]:

@@ -1,137 +1,100 @@
-"""What `transformers.Trainer` prints, and its `trainer_state.json`."""
+"""What `transformers.Trainer` prints, and its `trainer_state.json`. TRL's trainers write the same."""
 
 import json
-import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
 from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.episodes import Episode
-from rlhf.report.log import Log, LogFile, Row, numbers
-from rlhf.report.loss_findings import loss_episodes
+from rlhf.report.dialects import TRL
+from rlhf.report.foreign import Entry, diagnose_entries, printed_figures
+from rlhf.report.log import LogFile, numbers
 
-SCALER_BACK_OFF = 20
-"""A loss scaler can overflow on about this many steps in a row while it finds its scale."""
-OVERFLOWS_AT_END = 3
-FILTER_ADVICE = (
-    " transformers.Trainer hides NaN by default: set logging_nan_inf_filter=False, or add "
-    "rlhf.GuardCallback()."
-)
+LONGEST_RECORD = 2**16
 
 _RECORD = re.compile(r"\{[^{}]*\}")
-# Printed dictionaries are neither JSON nor Python: nan is bare, and values may be quoted or wrapped.
-_FIELD = re.compile(r"""['"]([\w/.-]+)['"]:\s*(?:[\w.]+\()?['"]?([-+\w.]+)""")
-_PROGRESS = re.compile(r"\|\s*(\d+)/\d+ \[")
-
-
-@dataclass
-class _Entry:
-    values: dict[str, float]
-    bar_before: int | None = None
-    bar_after: int | None = None
+_OPEN_RECORD = re.compile(r"""\{['"][\w/]+['"]:[^{}]*$""")
+_FIGURES = re.compile("loss|reward|scores")
+_PROGRESS = re.compile(r"\|\s*(\d{1,15})/\d+ \[")
+_HISTORY = re.compile(r'\s*\{.*?"log_history"\s*:\s*\[', re.DOTALL)
+_COMMA = re.compile(r"[\s,]*")
 
 
 def diagnose_output(file: LogFile) -> Diagnosis | None:
-    entries: list[_Entry] = []
-    bar = None
-    for line in file.lines():
-        if progress := _PROGRESS.search(line):
-            bar = int(progress[1])
-            if entries and entries[-1].bar_after is None:
-                entries[-1].bar_after = bar
-        if "loss" in line:
-            entries += [_Entry(numbers(dict(_FIELD.findall(text))), bar) for text in _RECORD.findall(line)]
-    return _diagnosis(file.path, "transformers.Trainer output", entries)
+    return diagnose_entries(file.path, "{} output", TRL, _one_for_each_step(_printed(file)))
 
 
 def diagnose_state(file: LogFile) -> Diagnosis | None:
-    lines = file.lines()
-    first = next((line for line in lines if line.strip()), "")
-    if not first.lstrip().startswith("{"):
-        return None
-    try:
-        history = json.loads(first + "".join(lines)).get("log_history")
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(history, list):
-        return None
-    entries = [_Entry(numbers(record)) for record in history if isinstance(record, dict)]
-    return _diagnosis(file.path, "transformers.Trainer state", entries)
+    notes: list[str] = []
+    records = (numbers(record) for record in _history(file, notes) if isinstance(record, dict))
+    entries = (Entry(values, [_logged_step(values)]) for values in records)
+    return diagnose_entries(file.path, "{} state", TRL, _one_for_each_step(entries), notes)
 
 
-def _diagnosis(path: Path, source: str, entries: list[_Entry]) -> Diagnosis | None:
-    entries = _with_losses(entries)
-    if not entries:
-        return None
-    steps = _steps(entries)
-    numbered = zip(steps or range(1, len(entries) + 1), entries, strict=True)
-    rows = [Row(step, entry.values) for step, entry in numbered]
-    log = Log(path, source, rows, step_name="step" if steps else "log entry")
-    watch = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
-    episodes = loss_episodes(log, "loss", watch, _telling_grad_norms(rows))
-    return Diagnosis.of(log, [_with_advice(episode) for episode in episodes])
+def _printed(file: LogFile) -> Iterator[Entry]:
+    """Printed lines hold no step, but a progress bar is drawn again right after each."""
+    latest: Entry | None = None
+    bar, unclosed = None, ""
+    for line in file.lines():
+        if progress := _PROGRESS.search(line):
+            bar = int(progress[1])
+            if latest and latest.steps[1] is None:
+                latest.steps[1] = bar
+        text = unclosed + line
+        for record in _RECORD.findall(text) if _FIGURES.search(text) else ():
+            if latest:
+                yield latest
+            values = printed_figures(record)
+            latest = Entry(values, [_logged_step(values), None, bar])
+        wrapped = _OPEN_RECORD.match(text, max(0, text.rfind("{")))
+        unclosed = wrapped[0] if wrapped and len(wrapped[0]) < LONGEST_RECORD else ""
+    if latest:
+        yield latest
 
 
-def _with_advice(episode: Episode) -> Episode:
-    advice = FILTER_ADVICE if episode.finding.kind == "zero_loss" else ""
-    return replace(episode, finding=replace(episode.finding, message=episode.finding.message + advice))
+def _history(file: LogFile, notes: list[str]) -> Iterator[Any]:
+    """One record at a time: parsed whole, a state takes several times its size in memory."""
+    blocks = file.blocks()
+    text = next(blocks, "")
+    if not (opening := _HISTORY.match(text)):
+        return
+    decoder, position = json.JSONDecoder(), opening.end()
+    while True:
+        if len(text) - position < LONGEST_RECORD and (block := next(blocks, "")):
+            text, position = text[position:] + block, 0
+        position = gap.end() if (gap := _COMMA.match(text, position)) else position
+        if text.startswith("]", position):
+            return
+        try:
+            record, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            notes.append("The state is damaged or cut short, and was read only up to there.")
+            return
+        yield record
 
 
-def _with_losses(entries: list[_Entry]) -> list[_Entry]:
-    """One entry for each training loss, with the evaluation that followed it folded in."""
-    kept: list[_Entry] = []
+def _logged_step(values: dict[str, float]) -> float | None:
+    return values.get("step", values.get("global_step"))
+
+
+def _one_for_each_step(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Each training entry, with the evaluation that followed it folded in."""
+    held: Entry | None = None
+    closing: list[Entry] = []
     for entry in entries:
         values = entry.values
-        if "loss" in values:
-            if "lr" in values:
-                values.setdefault("learning_rate", values["lr"])
-            kept.append(entry)
-        elif "eval_loss" in values:
-            if kept and _shares_step(kept[-1].values, values):
-                kept[-1].values["eval_loss"] = values["eval_loss"]
-            else:
-                kept.append(entry)
+        if "train_loss" in values:
+            closing.append(Entry({"loss": values["train_loss"]}, entry.steps))
+            continue
+        if "eval_loss" in values and "loss" not in values:
+            entry.values = {"eval_loss": values["eval_loss"]}  # Unsloth adds its figures with no prefix
+            if held and "eval_loss" not in held.values and held.steps[0] == entry.steps[0]:
+                held.values |= entry.values
+                continue
+        elif not any(map(_FIGURES.search, values)):
+            continue
+        if held:
+            yield held
+        held = entry
     # A run shorter than `logging_steps` prints only its closing average.
-    closing = [entry.values for entry in entries if "train_loss" in entry.values]
-    return kept or [_Entry(values | {"loss": values["train_loss"]}) for values in closing]
-
-
-def _shares_step(earlier: dict[str, float], evaluation: dict[str, float]) -> bool:
-    return "eval_loss" not in earlier and earlier.get("step") == evaluation.get("step")
-
-
-def _steps(entries: list[_Entry]) -> list[int] | None:
-    """Printed lines hold no step, but a progress bar is drawn again right after each."""
-    logged = [entry.values.get("step", entry.values.get("global_step")) for entry in entries]
-    for candidate in (logged, [e.bar_after for e in entries], [e.bar_before for e in entries]):
-        steps = [int(step) for step in candidate if step is not None and 0 <= step < 2**53]
-        if len(steps) == len(entries) and all(a < b for a, b in pairwise(steps)):
-            return steps
-    return None
-
-
-def _telling_grad_norms(rows: Sequence[Row]) -> list[float | None]:
-    """The logged norms, less a scaler's ordinary overflows and the stale norms that DeepSpeed repeats."""
-    norms: list[float | None] = []
-    measured = [row for row in rows if "grad_norm" in row.values]
-    ordinary: set[int] = set()
-    for finite, streak in groupby(measured, lambda row: math.isfinite(row.values["grad_norm"])):
-        overflows = [] if finite else list(streak)
-        if overflows and _is_ordinary(overflows, at_end=overflows[-1] is measured[-1]):
-            ordinary.update(row.step for row in overflows)
-    previous = None
-    for row in rows:
-        norm = row.values.get("grad_norm")
-        stale = norm is not None and math.isfinite(norm) and norm == previous
-        norms.append(None if stale or row.step in ordinary else norm)
-        previous = previous if norm is None else norm
-    return norms
-
-
-def _is_ordinary(overflows: list[Row], *, at_end: bool) -> bool:
-    plausible = all(0 < abs(row.values.get("loss", 1.0)) < 1e4 for row in overflows)
-    return plausible and len(overflows) < (OVERFLOWS_AT_END if at_end else SCALER_BACK_OFF)
+    yield from [held] if held else closing

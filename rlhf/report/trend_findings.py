@@ -1,0 +1,35 @@
+"""Finds collapse and lost signal in another trainer's RL figures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlhf.guards import trends
+from rlhf.guards.series import KEPT, SHORT
+from rlhf.report.episodes import Alarm, Episode, window_episodes
+from rlhf.report.log import Row
+
+PLACES = 2000
+FATAL = (*trends.COLLAPSE, *trends.ANSWER_COLLAPSE, *trends.FIXED_LIMITS, trends.task_too_hard)
+"""If they last to the end of the log."""
+HARMLESS = (trends.task_solved, trends.groups_alike)
+
+
+def trend_episodes(rows: Sequence[Row], settings: trends.Settings) -> list[Episode]:
+    tail = max(0, len(rows) - KEPT)
+    judged = [rows[index] for index in (*range(0, tail, tail // PLACES + 1), *range(tail, len(rows)))]
+    watch = trends.Trends((*FATAL, trends.stalled), settings)
+    is_pass_rate = all(0 <= row.values.get("reward", 0) <= 1 for row in judged)
+    alarms: list[Alarm] = []
+    remarks: list[Alarm] = []
+    for position, row in enumerate(judged, 1):
+        values = row.values
+        if is_pass_rate and "reward" in values:
+            # In a large batch the slightest sag is certain: only the answers' spread says if it matters.
+            values = {"reward_std": math.sqrt(values["reward"] * (1 - values["reward"]))} | values
+        alarms += [(position, found) for found in watch.observe(row.step, values)]
+        remarks += [(position, found) for found in watch.judge(row.step, HARMLESS)]
+    alarms += [(len(judged), found) for found in watch.judge(judged[-1].step, [trends.never_rewarded])]
+
+    harmless = [replace(episode, fatal=False) for episode in window_episodes(remarks, len(judged), SHORT)]
+    return window_episodes(alarms, len(judged), SHORT) + harmless
