@@ -1,12 +1,18 @@
 """Whole short runs on the plain engine."""
 
 import json
+from statistics import fmean
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 import rlhf
 from rlhf.config import load_config
@@ -122,31 +128,46 @@ def test_an_offset_inside_the_reward_model_leaves_the_first_step_alone(world, tm
     )
 
 
-def test_pad_equal_to_eos_changes_nothing(world, tmp_path):
-    ends = "generation.stop_tokens=" + str(list(range(3, 60)))
-    separate, shared = (
-        rlhf.train(on(world, tmp_path, "gpt2", ends, name=f"pad{i}", pad_token_id=i)).output_dir
-        for i in (1, 2)
-    )
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_pad_equal_to_eos_changes_nothing(world, tmp_path, fast_path):
+    for pad in (1, 2):
+        folder = tmp_path / f"model{pad}"
+        model = tiny_model(world, folder, "gpt2", pad_token_id=pad)
+        end = model.lm_head.weight[2].data
+        model.transformer.ln_f.bias.data += 4 * end / end.dot(end)  # so that answers end, at varied lengths
+        model.save_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+        tokenizer.save_pretrained(folder)
+        settings = (
+            f"actor.model={folder}",
+            f"train.fast_path={fast_path}",
+            "generation.max_answer_tokens=24",
+        )
+        rlhf.train(configure(world, tmp_path / f"run{pad}", function("kind_words"), *settings))
+    separate, shared = tmp_path / "run1", tmp_path / "run2"
     assert rows(separate) == rows(shared)
-    assert rows(shared)[0]["cutoff_share"] < 1
+    assert weight_gap(separate / "actor", shared / "actor") == 0
+    assert weight_gap(shared / "actor", tmp_path / "model2") > 1e-4
+    assert max(figures(shared, ("cutoff_share",))) <= 0.5 and min(figures(shared, ("answer_tokens",))) > 2
 
 
-def test_the_end_token_gets_a_gradient(world, tmp_path):
+def test_the_end_token_gets_a_gradient(world, tmp_path, vocabulary):
+    """Every token ends an answer here, so the choice of end token is all that there is to learn."""
     config = on(
         world,
         tmp_path,
         "llama",
-        "train.steps=1",
-        "generation.stop_tokens=" + str(list(range(3, 200))),
-        "generation.top_k=5",
+        f"generation.stop_tokens={list(range(len(vocabulary.tokenizer)))}",
         "generation.min_answer_tokens=0",
+        "guards.enabled=false",
+        "actor.learning_rate=1e-2",
+        "train.batch_size=32",
+        "train.steps=20",
     )
-    before, after = (
-        load_file(f"{f}/model.safetensors")["lm_head.weight"]
-        for f in (config.actor.model, rlhf.train(config).output_dir / "actor")
-    )
-    assert (after - before)[2:200].abs().max() > 1e-4
+    config.reward.function = lambda completion_ids: [sum(ids) % 2 for ids in completion_ids]
+    rewards = figures(rlhf.train(config).output_dir, ("reward",))
+    assert rewards[0] < 0.7 and fmean(rewards[-3:]) > 0.8
 
 
 @pytest.mark.parametrize("change", ["train.micro_batch_tokens=1", "train.fast_path=false"])
