@@ -82,7 +82,7 @@ def test_the_hold_keeps_the_actor_from_leaning_on_the_floor(world, tmp_path):
     train(world, tmp_path, silence, *lengths, "actor.learning_rate=1e-3", "train.steps=22")
     early_end = column(tmp_path, "early_end")
     worst_stretch = max(fmean(early_end[start : start + 8]) for start in range(len(early_end) - 7))
-    assert early_end[0] < worst_stretch < 0.5
+    assert early_end[0] < worst_stretch < 0.42
 
 
 def test_ranking_them_last_drives_out_empty_answers_that_the_reward_prefers(world, tmp_path, often_silent):
