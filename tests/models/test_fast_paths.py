@@ -302,7 +302,7 @@ print(sizes[-1] - sizes[50])
 def test_freed_memory_is_reused_unless_the_user_has_tuned_malloc(users, reused):
     program = """
 import psutil, runpy
-runpy.run_path("rlhf/engine/heap.py")["keep_freed_memory"]()
+runpy.run_path("rlhf/engine/cpu/heap.py")["keep_freed_memory"]()
 before = psutil.Process().memory_info().rss
 block = b"x" * 20_000_000
 del block
