@@ -7,6 +7,8 @@ from pydantic import AfterValidator, Field, field_validator
 
 from rlhf.config.section import Location, Section
 
+_TEMPLATE_ARGUMENTS = {"tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
+
 
 def _known_encoding(name: str) -> str:
     try:
@@ -53,6 +55,12 @@ class DataConfig(Section):
     """What happens to a longer prompt."""
     chat_template: bool = True
     """Give a plain prompt to an actor that has a chat template as a user's message."""
+    system_prompt: str | None = None
+    """The system message of every row that has none of its own."""
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the chat template, such as `{enable_thinking: false}`."""
+    whole_rows: bool = True
+    """Read [all that a row holds](data.md#conversations) for a chat template. A resumed run keeps its own."""
     held_out: float = Field(default=0.1, ge=0, lt=1)
     """The share of prompts kept for evaluation and never trained on."""
     deepspeed_chat_split: str | None = None
@@ -69,6 +77,15 @@ class DataConfig(Section):
         if not given:
             raise ValueError("the list is empty; name a file, a folder or a hub id")
         return [SourceConfig.model_validate(item) if isinstance(item, dict) else item for item in given]
+
+    @field_validator("template_options")
+    @classmethod
+    def _switches(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """An override's value arrives as text, and to a template the text `false` is true."""
+        if ours := given.keys() & _TEMPLATE_ARGUMENTS:
+            raise ValueError(f"'{min(ours)}' is set by the trainer; remove it")
+        switches = {"true": True, "false": False}
+        return {name: switches.get(str(value).lower(), value) for name, value in given.items()}
 
     @field_validator("deepspeed_chat_split", mode="before")
     @classmethod

@@ -1,10 +1,15 @@
 """From text or a conversation to the tokens that the actor reads."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
-from rlhf.data.layouts import Content
-from rlhf.data.prompt import Message, transcript
+from rlhf.data.prompt import Content, Message, transcript
+from rlhf.data.template import Template
+
+
+class Verbatim(str):
+    """Text that is formatted for the model already, and so is never wrapped in a template."""
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
@@ -25,22 +30,32 @@ def bare_tokens(tokenizer: Any, texts: list[str]) -> list[list[int]]:
 class PromptEncoder:
     def __init__(self, tokenizer: Any, template_for_plain_text: bool) -> None:
         self.tokenizer = tokenizer
-        self._has_template = bool(getattr(tokenizer, "chat_template", None))
-        self._wraps_plain_text = self._has_template and template_for_plain_text
+        self.template = Template.of(tokenizer)
+        self._wraps_plain_text = self.template is not None and template_for_plain_text
         self._opening = opening_tokens(tokenizer)
+        self._options: dict[str, Any] = {}
+
+    def using(self, options: dict[str, Any]) -> "PromptEncoder":
+        """An encoder that gives the template these tools and switches."""
+        if options == self._options:
+            return self
+        other = copy(self)
+        other._options = options
+        return other
 
     def messages(self, content: Content) -> list[Message] | None:
         if isinstance(content, str):
-            return [{"role": "user", "content": content}] if self._wraps_plain_text else None
+            return [{"role": "user", "content": content}] if self._is_templated(content) else None
         return content
 
     def render(self, content: Content) -> str:
         messages = self.messages(content)
         if messages is None:
             return str(content)
-        if not self._has_template:
-            return transcript(messages)
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return self.template.prompt(messages, self._options) if self.template else transcript(messages)
+
+    def has_option(self, content: Content, name: str) -> bool:
+        return self.template is not None and self._is_templated(content) and self.template.has_option(name)
 
     def tokenize(self, contents: Sequence[Content], rendered: list[str]) -> list[list[int]]:
         batch = bare_tokens(self.tokenizer, rendered)
@@ -49,16 +64,13 @@ class PromptEncoder:
     def encode(self, content: Content) -> list[int]:
         return self.tokenize([content], [self.render(content)])[0]
 
+    def _is_templated(self, content: Content) -> bool:
+        if isinstance(content, str):
+            return self._wraps_plain_text and not isinstance(content, Verbatim)
+        return self.template is not None
+
     def _opened(self, content: Content, tokens: list[int]) -> list[int]:
-        templated = self._wraps_plain_text if isinstance(content, str) else self._has_template
         # A template writes its own BOS, and so may a prompt that was formatted by hand.
-        if templated or not tokens or tokens[: len(self._opening)] == self._opening:
+        if self._is_templated(content) or not tokens or tokens[: len(self._opening)] == self._opening:
             return tokens
         return self._opening + tokens
-
-
-def plain_text(content: Content) -> str:
-    if isinstance(content, str):
-        return content
-    is_lone_question = len(content) == 1 and content[0]["role"] == "user"
-    return content[0]["content"] if is_lone_question else transcript(content)

@@ -1,10 +1,12 @@
 """Rows from one local file, in whichever format it is."""
 
+import csv
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from rlhf.config.data import SourceConfig
 from rlhf.core.decoding import UNICODE, TextFile, open_bytes
 from rlhf.core.errors import InputError, first_line
 from rlhf.data.columns import plain_name
@@ -12,6 +14,7 @@ from rlhf.data.json_rows import json_rows
 from rlhf.data.limits import check_row_size
 from rlhf.data.rows import Notes, Row
 from rlhf.data.table_rows import table_rows
+from rlhf.data.workbook_rows import workbook_rows
 
 _FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -20,6 +23,7 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
+_LINES_TO_RECOGNISE = 20
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -28,15 +32,15 @@ def named_format(path: Path) -> str | None:
     return _FORMATS.get(name.suffix.lower())
 
 
-def file_rows(path: Path, wanted: Sequence[str], encoding: str | None, notes: Notes) -> Iterator[Row]:
+def file_rows(path: Path, wanted: Sequence[str], source: SourceConfig, notes: Notes) -> Iterator[Row]:
     """`wanted` names the columns looked for. A line of plain text comes as a row with the first of them."""
     with open_bytes(path) as raw:
         head = raw.read(5)
     if head == b"PAR1\x15" or named_format(path) == "parquet":
         return _parquet_rows(path)
     if head.startswith(_WORKBOOKS):
-        raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV UTF-8, or unpack it.")
-    file = _text_file(path, encoding, notes)
+        return workbook_rows(path, wanted, source.split, notes)
+    file = _text_file(path, source.encoding, notes)
     kind = named_format(path)
     if kind not in ("json", "table"):
         kind = _format_of_content(file, wanted)
@@ -64,12 +68,21 @@ def _text_file(path: Path, encoding: str | None, notes: Notes) -> TextFile:
 
 def _format_of_content(file: TextFile, wanted: Sequence[str]) -> str:
     """A .txt file may be JSON, or a table: that is the name Excel gives its tab-separated export."""
-    first = next((line.strip() for line in file.lines() if line.strip()), "")
+    lines = list(islice((line for line in file.lines() if line.strip()), _LINES_TO_RECOGNISE))
+    first = lines[0].strip() if lines else ""
     if first in ("[", "{", "[{") or _is_json_rows(first):
         return "json"
-    cells = max((first.split(delimiter) for delimiter in "\t,;"), key=len)
-    is_header = "\t" in first or all(len(cell.split()) <= 1 and cell == cell.strip() for cell in cells)
-    return "table" if is_header and any(plain_name(cell.strip('"')) in wanted for cell in cells) else "text"
+    delimiter = max("\t,;", key=first.count)
+    cells = first.split(delimiter)
+    if not any(plain_name(cell.strip(' "')) in wanted for cell in cells):
+        return "text"
+    is_unspaced = all(cell == cell.strip() for cell in cells)
+    if "\t" in first or (is_unspaced and all(len(cell.split()) <= 1 for cell in cells)):
+        return "table"
+    # A sentence may hold a column's name between commas, but the lines below it would not have as many.
+    rows = list(csv.reader((line[:5000] for line in lines), delimiter=delimiter, skipinitialspace=True))
+    as_wide = sum(len(row) == len(cells) for row in rows[1:])
+    return "table" if as_wide >= (1 if is_unspaced else 2) and 2 * as_wide >= len(rows) - 1 else "text"
 
 
 def _is_json_rows(line: str) -> bool:

@@ -1,7 +1,7 @@
 """From the data settings to tokenized prompts, for training and held out."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from rlhf.data import limits, splits
 from rlhf.data.columns import PROMPT_NAMES, plain_name
 from rlhf.data.encoder import PromptEncoder
 from rlhf.data.layouts import read_requests
+from rlhf.data.other_files import refuse_other_file
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes, Row
 from rlhf.data.sources import DEEPSPEED_CHAT_EVAL, DEEPSPEED_CHAT_LOCAL, Source
 from rlhf.data.store import PromptStore, StoredPrompts
 from rlhf.data.tokenizing import tokenized
+from rlhf.data.unread import Unread
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class PromptSet:
     """The tokens of the longest prompt."""
     fingerprint: str
     """Changes when the prompts, their columns or their division change."""
+    unread_columns: list[str] = field(default_factory=list)
+    """Those that the actor does not read. A reward may."""
 
 
 def check_sources(config: DataConfig) -> None:
@@ -40,21 +44,22 @@ def check_sources(config: DataConfig) -> None:
     for source in map(Source, config.sources()):
         if source.is_local:
             notes = Notes()
-            if next(read_requests(_rows(source, notes), source.config.column, notes), None) is None:
+            requests = read_requests(_rows(source, notes), source.config.column, notes, config.whole_rows)
+            if next(requests, None) is None:
                 raise _no_prompts(source, notes)
 
 
 def load_prompts(config: DataConfig, tokenizer: Any, seed: int) -> PromptSet:
     encoder = PromptEncoder(tokenizer, config.chat_template)
-    store, notes = PromptStore(seed), []
+    store, notes, unread = PromptStore(seed), [], Unread(encoder)
 
     def read(source: Source, shares: str | None, required: bool) -> np.ndarray:
         start, source_notes = len(store), Notes()
         rows: Iterable[Row] = _rows(source, source_notes)
         if shares:
             rows = compress(rows, _third_slice_mask(source, shares, seed, source_notes))
-        requests = read_requests(rows, source.config.column, source_notes)
-        for prompt in tokenized(requests, encoder, config, source_notes):
+        requests = read_requests(rows, source.config.column, source_notes, config.whole_rows)
+        for prompt in tokenized(requests, encoder, config, source_notes, unread):
             store.append(prompt)
         if required and len(store) == start:
             raise _no_prompts(source, source_notes)
@@ -81,9 +86,10 @@ def load_prompts(config: DataConfig, tokenizer: Any, seed: int) -> PromptSet:
     return PromptSet(
         train=StoredPrompts(store, train),
         held_out=StoredPrompts(store, held_out),
-        notes=notes,
+        notes=notes + unread.notes(),
         longest=store.longest,
         fingerprint=store.fingerprint(train, held_out),
+        unread_columns=list(unread.columns),
     )
 
 
@@ -95,6 +101,8 @@ def _rows(source: Source, notes: Notes) -> Iterator[Row]:
     )
     if not source.files and len(source.dataset) > limits.MAX_ROWS:
         raise too_many
+    for path in source.files:
+        refuse_other_file(path)
     rows = source.rows((plain_name(column),) if column else PROMPT_NAMES, notes)
     yield from islice(rows, limits.MAX_ROWS)
     if next(rows, None):

@@ -8,8 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from rlhf.data.encoder import PromptEncoder
-from rlhf.data.layouts import Content
-from rlhf.data.prompt import ASSISTANT_CUE, HUMAN_CUE, Message
+from rlhf.data.prompt import ASSISTANT_CUE, HUMAN_CUE, Content, Message
 
 _MAX_CHARACTERS_A_TOKEN = 16  # bounds the search in a huge prompt
 

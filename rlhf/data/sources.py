@@ -18,7 +18,8 @@ DEEPSPEED_CHAT_TRAIN = "data/train.json"
 DEEPSPEED_CHAT_EVAL = "data/eval.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_OTHER_FILE_SUFFIXES = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".arrow")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_OTHER_FILE_SUFFIXES = (*_WORKBOOK_SUFFIXES, ".gz", ".zip", ".arrow")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = ("readme", "license", "dataset_info", "dataset_infos")
 
@@ -46,7 +47,7 @@ class Source:
         if not self.files:
             yield from hub.dataset_rows(self.dataset, self.label)
         for path in self.files:
-            yield from file_rows(path, wanted, self.config.encoding, notes)
+            yield from file_rows(path, wanted, self.config, notes)
 
 
 def _is_hub_id(text: str) -> bool:
@@ -70,10 +71,12 @@ def _local_files(path: Path, config: SourceConfig) -> list[Path]:
     if hub.is_saved_dataset(path) or hub.has_dataset_card(path):
         return []
     folder = path / config.name if config.name and (path / config.name).is_dir() else path
-    files = [file for file in sorted(folder.rglob("*")) if _is_data_file(file, folder)]
+    found = [file for file in sorted(folder.rglob("*")) if _may_be_data(file, folder)]
+    # A workbook beside other files is most often what they were saved from.
+    files = list(filter(named_format, found)) or [f for f in found if f.suffix.lower() in _WORKBOOK_SUFFIXES]
     if not files:
         raise InputError(
-            f"The folder {path} holds no JSONL, JSON, CSV, TSV, Parquet or text file. Name the file itself."
+            f"The folder {path} holds no JSONL, JSON, CSV, TSV, Parquet, Excel or text file. Name the file."
         )
 
     def files_of(split: str) -> list[Path]:
@@ -81,8 +84,8 @@ def _local_files(path: Path, config: SourceConfig) -> list[Path]:
 
     if named := files_of(config.split or "train"):
         return named
-    by_split = {split: found for split in _SPLITS if (found := files_of(split))}
-    claimed = {file for found in by_split.values() for file in found}
+    by_split = {split: own for split in _SPLITS if (own := files_of(split))}
+    claimed = {file for own in by_split.values() for file in own}
     if unclaimed := [file for file in files if file not in claimed]:
         by_split["train"] = by_split.get("train", unclaimed)
     return by_split[hub.choose_split(list(by_split), config)]
@@ -92,6 +95,6 @@ def _names_split(file: Path, split: str) -> bool:
     return bool(re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", str(file).lower()))
 
 
-def _is_data_file(file: Path, folder: Path) -> bool:
+def _may_be_data(file: Path, folder: Path) -> bool:
     hidden = any(part.startswith((".", "__", "~$")) for part in file.relative_to(folder).parts)
-    return bool(named_format(file)) and file.is_file() and not hidden and file.stem.lower() not in _NOT_DATA
+    return file.is_file() and not hidden and file.stem.lower() not in _NOT_DATA

@@ -8,7 +8,7 @@ from typing import overload
 
 import numpy as np
 
-from rlhf.data.prompt import Prompt
+from rlhf.data.prompt import Prompt, plain_text
 
 
 class PromptStore:
@@ -25,20 +25,23 @@ class PromptStore:
         return len(self._text_keys)
 
     def append(self, prompt: Prompt) -> None:
-        self._records += pickle.dumps((prompt.text, prompt.tokens, prompt.messages, prompt.columns))
+        text, messages, options = prompt.text, prompt.messages, prompt.options
+        self._records += pickle.dumps((text, prompt.tokens, messages, prompt.columns, options))
         self._ends.append(len(self._records))
-        key = hashlib.blake2b(prompt.text.encode(), digest_size=8, key=self._salt)
+        key = hashlib.blake2b(plain_text(messages or text).encode(), digest_size=8, key=self._salt)
         self._text_keys.append(int.from_bytes(key.digest()))
         self._column_names.update(dict.fromkeys(prompt.columns))
         # Not the tokens: some chat templates write today's date, and a run must resume tomorrow.
-        self._digest.update(ascii((prompt.text, prompt.messages, sorted(prompt.columns.items()))).encode())
+        self._digest.update(ascii((text, messages, sorted(prompt.columns.items()))).encode())
+        if options:
+            self._digest.update(ascii(sorted(options.items())).encode())
         self.longest = max(self.longest, len(prompt.tokens))
 
     def get(self, index: int) -> Prompt:
         record = self._records[self._ends[index] : self._ends[index + 1]]
-        text, tokens, messages, columns = pickle.loads(record)
+        text, tokens, messages, columns, options = pickle.loads(record)
         # Every prompt has every column, so that a batch gives a reward function lists of one length.
-        return Prompt(text, tokens, messages, self._column_names | columns)
+        return Prompt(text, tokens, messages, self._column_names | columns, options)
 
     def text_keys(self) -> np.ndarray:
         """A number for each prompt: equal for equal text, and otherwise random under the seed."""

@@ -1,11 +1,10 @@
 """A table's header and delimiter, found below any title by the column names that are looked for."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from rlhf.core.decoding import TextFile
 from rlhf.data.columns import plain_name
 from rlhf.data.rows import Notes
 
@@ -30,9 +29,9 @@ class Header:
         return names
 
 
-def find_header(file: TextFile, wanted: Sequence[str], notes: Notes) -> Header | None:
+def find_header(table: Iterable[str], label: str, wanted: Sequence[str], notes: Notes) -> Header | None:
     """The first line stands in where no line has a wanted name, so that an error can list the columns."""
-    lines = _opening_lines(file)
+    lines = _opening_lines(table)
     if not lines:
         return None
     header = None
@@ -44,14 +43,14 @@ def find_header(file: TextFile, wanted: Sequence[str], notes: Notes) -> Header |
                 break
     first = min(lines)
     if header and header.line > first:
-        notes.add(f"{file.path}: the header is on line {header.line}; the lines above it were skipped.")
+        notes.add(f"{label}: the header is on line {header.line}; the lines above it were skipped.")
     return header or _readings(first, lines[first])[0]
 
 
-def _opening_lines(file: TextFile) -> dict[int, str]:
+def _opening_lines(table: Iterable[str]) -> dict[int, str]:
     """The filled lines by number, up to the first cell of several lines, which might quote another table."""
     lines = {}
-    for number, line in enumerate(islice(file.unfenced_lines(), _SEARCH_LINES), 1):
+    for number, line in enumerate(islice(table, _SEARCH_LINES), 1):
         if line.strip(_DELIMITERS + ' "\n') and not line.strip('"').lower().startswith("sep="):
             lines[number] = line[:100_000]
         if lines and line.count('"') % 2:

@@ -22,6 +22,7 @@ def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Ob
             f"{run_dir} holds no config.yaml and actor/. Give the folder of a run that has ended."
         )
     config = load_config(run_dir / "config.yaml", overrides)
+    config.data.whole_rows &= "whole_rows" in config.data.model_fields_set  # an older run had no such key
     config.reference.model = config.reference.model or config.actor.model
     config.actor.model, config.actor.lora_rank = str(run_dir / "actor"), 0
     # Greedy decoding would hide the distribution that the actor has learned.

@@ -52,6 +52,8 @@ SAME_PROMPTS = {
     "one-column.csv": f"prompt\n{A}\n{B}\n",
     "tabs.tsv": f"id\tprompt\n1\t{A}\n2\t{B}\n",
     "excel-tabs.txt": f'id\tprompt\n1\t"{A}"\n2\t{B}\n',
+    "table.txt": f'Prompt ID,Prompt,Expected answer\n1,"{A}",a\n2,{B},b\n',
+    "spaced-table.txt": f"Row number; Prompt\n1; {A}\n2; {B}\n",
     "plain.txt": f"{A}\r\n\r\n{B}",
 }
 
@@ -157,6 +159,15 @@ def test_tsv_without_quoting_keeps_its_quotation_marks(tmp_path):
     assert texts(load(tmp_path / "p.tsv").train) == ['"Hi" means what?', '"Bye"']
 
 
+def test_a_quoted_cell_of_several_lines_is_one_prompt(tmp_path):
+    (tmp_path / "p.tsv").write_text('n\tprompt\n1\t"def f():\n\treturn 1"\n')
+    assert texts(load(tmp_path / "p.tsv").train) == ["def f():\n\treturn 1"]
+    (tmp_path / "p.csv").write_text('n,prompt\n1,"Hi\n2,A nail of 3"\n')
+    loaded = load(tmp_path / "p.csv")
+    assert texts(loaded.train) == ["Hi\n2,A nail of 3"]
+    assert "a quotation mark joins lines" in loaded.notes[0] and "line 2" in loaded.notes[0]
+
+
 def test_a_line_of_text_that_mentions_a_column_name_is_no_header(tmp_path):
     (tmp_path / "p.txt").write_text("Question, please\nWhy?\n")
     assert texts(load(tmp_path / "p.txt").train) == ["Question, please", "Why?"]
@@ -184,7 +195,18 @@ BAD_FILES = {
     "turns.jsonl": (b'{"id": 1, "messages": ["hi"]}', "line 1: 'hi' is not a chat message"),
     "picture.png": (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "line 1: not valid utf-8"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "Cannot read"),
-    "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
+    "book.xlsx": (b"PK\x03\x04", "as a workbook.*Save it as CSV"),
+    "stray.tsv": (
+        b'prompt\tn\n"Hi\t1\nWhy?\t2\nA nail of 3"\t3\nBye\t4\n',
+        "line 2: a quotation mark.*line 4",
+    ),
+    "textedit.txt": (b"{\\rtf1\\ansi\nWhy?\\par}", "is an RTF document"),
+    "download.csv": (b"\n<!DOCTYPE html>\n<html><body>prompt", "is an HTML page"),
+    "wide.txt": ("<html>\n<p>Why?".encode("utf-16"), "is an HTML page"),
+    "paper.txt": (b"%PDF-1.7\n1 0 obj", "is a PDF document"),
+    "letter.docx": (b"PK\x03\x04", "is a word processor's document"),
+    "run.yaml": (b"actor:\n  model: gpt2\n", "is a config file"),
+    "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "weights.bin": (bytes(500), "is not text"),
     "fake.parquet": (b"prompt\nhi\n", "as Parquet"),
 }

@@ -8,12 +8,19 @@ from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Learner, Placed
 from rlhf.tasks.rl.parts import Parts
 
+_UNRECORDED = {"algorithm": "ppo", "data.whole_rows": False}
+"""What a run had whose checkpoints are older than these settings."""
+
 
 def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
-    if "lora_rank" in config.critic.model_fields_set or "critic.lora_rank" not in stored:
-        return config
-    critic = config.critic.model_copy(update={"lora_rank": stored["critic.lora_rank"]})
-    return config.model_copy(update={"critic": critic})
+    """Where a default has changed since the run began, it keeps the value that it had."""
+    stored = stored and _UNRECORDED | stored
+    for name in stored.keys() & {"critic.lora_rank", "data.whole_rows"}:
+        owner, key = name.split(".")
+        if key not in (section := getattr(config, owner)).model_fields_set:
+            kept = section.model_copy(update={key: stored[name]})
+            config = config.model_copy(update={owner: kept})
+    return config
 
 
 def of_settings(config: Config) -> dict[str, Any]:
@@ -30,6 +37,7 @@ def of_settings(config: Config) -> dict[str, Any]:
         "algorithm": config.algorithm,
         **({} if config.has_critic else {"group.size": config.group.size}),
         "seed": config.seed,
+        "data.whole_rows": config.data.whole_rows,
         "actor.ema": config.actor.ema,
         "reference.model": config.reference.model,
         "reward": rewards,
@@ -54,7 +62,7 @@ def of_contents(prompts: PromptSet, parts: Parts, learners: dict[str, Learner]) 
 
 
 def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    saved = saved and {"algorithm": "ppo"} | saved  # the only one there was when checkpoints named none
+    saved = saved and _UNRECORDED | saved
     for name, value in now.items():
         if saved.get(name, value) != value:
             raise InputError(
