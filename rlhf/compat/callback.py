@@ -1,15 +1,23 @@
-"""The numeric guards for anyone's `transformers.Trainer`."""
+"""Guards for anyone's `transformers.Trainer`, TRL's RL trainers among them."""
 
-import inspect
 import logging
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from rlhf.compat.precision import precision_findings
+from rlhf.compat.rl_watch import RLWatch
+from rlhf.compat.trainer_taps import (
+    FigureTap,
+    LossTap,
+    calling_trainer,
+    gradient_size,
+    loss_scale,
+    mean_over_ranks,
+)
+from rlhf.compat.trainer_weights import SpareWeights, largest_size, trainable_weights
 from rlhf.core.findings import Finding, Kind
 from rlhf.engine.device import describe_device
 from rlhf.guards.loss_watch import EPISODE_GAP, TRAINING_SPIKE_FACTOR, LossWatch
@@ -25,14 +33,15 @@ class GuardCallback(TrainerCallback):
     """Warns of precision traps, skips non-finite updates, and stops a dead run with its cause.
 
     A run is dead once its weights are not finite, or after `patience` steps in a row whose loss or
-    gradients are not finite or whose loss is stuck at 0.0.
+    gradients are not finite or whose loss is stuck at 0.0. An RL run is also stopped once its figures
+    have shown a collapse for `patience` steps.
     """
 
     def __init__(self, patience: int = 8) -> None:
         if patience < 1:
             raise ValueError(f"patience must be at least 1, not {patience}")
         self.patience = patience
-        self._tap: _LossTap | None = None
+        self._tap: LossTap | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -41,10 +50,11 @@ class GuardCallback(TrainerCallback):
         self.stopped_by: Finding | None = None
         self.skipped_steps = 0
         self._watch = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
+        self._rl = RLWatch(self.patience)
         self._last_seen: dict[Kind, int] = {}
         self._idle_steps = 0
         self._cause: Finding | None = None
-        self._spare: _SpareWeights | None = None
+        self._spare: SpareWeights | None = None
         self._speaks = True
 
     def on_train_begin(
@@ -53,16 +63,16 @@ class GuardCallback(TrainerCallback):
         self._detach()  # a run that raised never reached on_train_end
         self._reset()
         self._speaks = state.is_world_process_zero
-        trainer, model = _calling_trainer(), kwargs["model"]
+        trainer, model = calling_trainer(), kwargs["model"]
         for finding in _precision_traps(args, model):
             self._record(finding)
         if trainer is None:
             self._warn("no Trainer is calling, so only the logged losses are watched.")
             return
-        self._tap = _LossTap(trainer)
+        self._tap, self._figures = LossTap(trainer), FigureTap(trainer)
         sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        if not sharded and sum(weight.nbytes for weight in _trainable(model)) <= SPARE_BYTES:
-            self._spare = _SpareWeights(_trainable(model), state.global_step)
+        if not sharded and sum(weight.nbytes for weight in trainable_weights(model)) <= SPARE_BYTES:
+            self._spare = SpareWeights(trainable_weights(model), state.global_step)
 
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -70,14 +80,17 @@ class GuardCallback(TrainerCallback):
         if self._tap is None:
             return
         trainer, model = self._tap.trainer, kwargs["model"]
-        loss, gradient = _mean_over_ranks(trainer, self._tap.take(), _gradient_size(trainer, model))
+        loss, gradient = self._tap.take(), gradient_size(trainer, model)
+        self._rl.note_step(self._figures.take() | {"loss": loss, "grad_norm": gradient})
+        loss, gradient, *figures = mean_over_ranks(trainer, loss, gradient, *self._rl.take())
+        self._judge_figures(state.global_step + 1, figures)
         finite = math.isfinite(loss) and math.isfinite(gradient)
         if trainer.is_deepspeed_enabled:  # it has stepped, or skipped, already
             self.skipped_steps += bool(trainer.accelerator.optimizer_step_was_skipped)
         elif not finite:
             model.zero_grad(set_to_none=True)  # optimizers leave a weight with no gradient alone
             self.skipped_steps += 1
-        if math.isfinite(loss) and not finite and _loss_scale(trainer) > 1:
+        if math.isfinite(loss) and not finite and loss_scale(trainer) > 1:
             self._idle_steps += 1  # ordinary, for as long as the scaler has room to back off
             return
         self._observe(state.global_step + 1, loss, gradient)
@@ -103,8 +116,12 @@ class GuardCallback(TrainerCallback):
         **kwargs: Any,
     ) -> None:
         logs = logs or {}
-        if self._tap is None and "loss" in logs:
-            self._observe(state.global_step, logs["loss"], logs.get("grad_norm"))
+        # Not every rank need log, so under a Trainer the figures wait for the next step's exchange.
+        self._rl.note_log(logs)
+        if self._tap is None:
+            self._judge_figures(state.global_step, self._rl.take())
+            if "loss" in logs:
+                self._observe(state.global_step, logs["loss"], logs.get("grad_norm"))
             self._enforce(control)
         if "eval_loss" in logs:
             self._report(LossWatch("evaluation loss").observe(state.global_step, logs["eval_loss"]))
@@ -114,8 +131,17 @@ class GuardCallback(TrainerCallback):
     ) -> None:
         self._detach()
 
+    def _judge_figures(self, step: int, figures: list[float]) -> None:
+        findings, cause = self._rl.judge(step, figures)
+        self._report(findings)
+        if cause:
+            self._stop(cause)
+
     def _observe(self, step: int, loss: float, gradient: float | None) -> None:
-        findings = self._watch.observe(step, loss, gradient)
+        # A policy's loss is 0.0 whenever its rewards are equal; `RLWatch` knows when they are not.
+        if excused := self._rl.is_rl and loss == 0:
+            self._watch.zero_streak = 0
+        findings = self._watch.observe(step, None if excused else loss, gradient)
         self._report(findings)
         deadly = [finding for finding in findings if finding.kind != "loss_spike"]
         if not deadly and not self._watch.zero_streak:
@@ -128,7 +154,7 @@ class GuardCallback(TrainerCallback):
             self._stop(Finding(self._cause.kind, step, reason))
 
     def _check_weights(self, trainer: Trainer, model: torch.nn.Module, step: int) -> None:
-        (largest,) = _mean_over_ranks(trainer, _largest(_trainable(model)))
+        (largest,) = mean_over_ranks(trainer, largest_size(trainable_weights(model)))
         if math.isfinite(largest):
             if self._spare and step % SPARE_EVERY == 0:
                 self._spare.refresh(step)
@@ -146,7 +172,8 @@ class GuardCallback(TrainerCallback):
 
     def _report(self, findings: list[Finding]) -> None:
         for finding in findings:
-            if finding.step - self._last_seen.get(finding.kind, -math.inf) > EPISODE_GAP:
+            gap = max(EPISODE_GAP, self._rl.spacing)
+            if finding.step - self._last_seen.get(finding.kind, -math.inf) > gap:
                 self._record(finding)
             self._last_seen[finding.kind] = finding.step
 
@@ -175,95 +202,11 @@ class GuardCallback(TrainerCallback):
         self._tap = self._spare = None
 
 
-class _LossTap:
-    """Adds up what `training_step` returns: the loss before it is filtered, averaged or rounded."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self._total: torch.Tensor | float = 0.0
-        self._training_step = trainer.training_step
-        trainer.training_step = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = self._training_step(*args, **kwargs)
-        self._total = self._total + loss.detach().float().mean()
-        return loss
-
-    def take(self) -> float:
-        total, self._total = self._total, 0.0
-        return float(total)
-
-    def remove(self) -> None:
-        self.trainer.training_step = self._training_step
-
-
-class _SpareWeights:
-    """A copy in host memory, because finite gradients can still give non-finite weights."""
-
-    def __init__(self, weights: list[torch.nn.Parameter], step: int) -> None:
-        self._weights = weights
-        self.refresh(step)
-
-    def refresh(self, step: int) -> None:
-        self.step = step
-        self._copies = [_shard(weight).to("cpu", copy=True) for weight in self._weights]
-
-    def restore(self) -> None:
-        for weight, copy in zip(self._weights, self._copies, strict=True):
-            _shard(weight).copy_(copy)
-
-
-def _calling_trainer() -> Trainer | None:
-    """Callbacks are handed neither the Trainer nor the unfiltered loss, but it is the one calling."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), Trainer):
-            return caller
-        frame = frame.f_back
-    return None
-
-
 def _precision_traps(args: TrainingArguments, model: torch.nn.Module) -> list[Finding]:
     return precision_findings(
         describe_device(args.device),
         compute="bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
-        trainable={TYPE_NAMES.get(weight.dtype, "other") for weight in _trainable(model)},
+        trainable={TYPE_NAMES.get(weight.dtype, "other") for weight in trainable_weights(model)},
         master_copy=getattr(args, "deepspeed_plugin", None) is not None,
         int8=any(weight.dtype == torch.int8 for weight in model.parameters()),
     )
-
-
-def _trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
-    return [weight for weight in model.parameters() if weight.requires_grad]
-
-
-def _shard(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a ZeRO-3 or FSDP tensor, or all of an ordinary one."""
-    local = getattr(tensor, "ds_tensor", tensor).detach()
-    return local.to_local() if hasattr(local, "to_local") else local
-
-
-def _largest(tensors: Iterable[torch.Tensor]) -> float:
-    """The largest magnitude. Unlike a sum of squares, it cannot overflow on finite numbers."""
-    shards = [_shard(tensor.coalesce().values() if tensor.is_sparse else tensor) for tensor in tensors]
-    return float(torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf))
-
-
-def _gradient_size(trainer: Trainer, model: torch.nn.Module) -> float:
-    if not trainer.is_deepspeed_enabled:
-        return _largest(weight.grad for weight in model.parameters() if weight.grad is not None)
-    if trainer.accelerator.optimizer_step_was_skipped:
-        return math.nan  # the engine would repeat its last norm
-    return float(trainer.model_wrapped.get_global_grad_norm() or 0.0)
-
-
-def _loss_scale(trainer: Trainer) -> float:
-    if trainer.is_deepspeed_enabled:
-        return float(getattr(trainer.model_wrapped.optimizer, "loss_scale", 1.0))
-    scaler = trainer.accelerator.scaler
-    return 1.0 if scaler is None else scaler.get_scale()
-
-
-def _mean_over_ranks(trainer: Trainer, *values: float) -> list[float]:
-    """A NaN on one rank reaches all of them, so that they decide alike."""
-    return trainer.accelerator.reduce(torch.tensor(values, device=trainer.args.device), "mean").tolist()

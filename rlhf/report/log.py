@@ -69,6 +69,11 @@ class Rows(Sequence[Row]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def __iter__(self) -> Iterator[Row]:
+        values = iter(self._values)
+        for step, names in zip(self.steps, self._names, strict=True):
+            yield Row(step, dict(zip(names, values, strict=False)))
+
     @overload
     def __getitem__(self, index: int) -> Row: ...
     @overload

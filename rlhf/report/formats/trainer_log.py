@@ -87,7 +87,8 @@ def _one_for_each_step(entries: Iterable[Entry]) -> Iterator[Entry]:
             closing.append(Entry({"loss": values["train_loss"]}, entry.steps))
             continue
         if "eval_loss" in values and "loss" not in values:
-            entry.values = {"eval_loss": values["eval_loss"]}  # Unsloth adds its figures with no prefix
+            # Unsloth adds an evaluation's figures with no prefix.
+            entry.values = {"eval_loss": values["eval_loss"]}
             if held and "eval_loss" not in held.values and held.steps[0] == entry.steps[0]:
                 held.values |= entry.values
                 continue
