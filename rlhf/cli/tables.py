@@ -47,7 +47,16 @@ def print_evaluation(evaluation: dict[str, Any], console: Console) -> None:
     )
 
 
+def _print_readings(checked: dict[str, Any], console: Console) -> None:
+    readers = {f"The reward model {name}": texts for name, texts in checked["reward_examples"].items()}
+    for reader, texts in ({"The actor": checked["prompt_examples"]} | readers).items():
+        console.print(Text(f"{printable(reader)} reads, for example:", "bold"))
+        for text in texts[:2]:
+            console.print(Text(f"  {text!r}"), soft_wrap=True)
+
+
 def print_check(checked: dict[str, Any], console: Console) -> None:
+    _print_readings(checked, console)
     prompts, reference, estimate = checked["prompts"], checked["reference"], checked["estimate"]
     facts = Table(box=box.SIMPLE, show_header=False)
     facts.add_row(

@@ -21,8 +21,10 @@ class RewardSource(Section):
     """What the score is multiplied by."""
     label: str | int | None = None
     """For a model with several labels: the one to reward. The score is its log-odds."""
-    text: Literal["auto", "chat", "plain", "answer"] = "auto"
-    """What a model reads: its chat template, prompt and answer joined, or the answer alone."""
+    text: Literal["auto", "chat", "plain", "pair", "answer"] = "auto"
+    """What a model reads: its chat template, prompt and answer joined or as a pair, or the answer alone."""
+    convention: Literal["auto", "text", "messages", "verl", "openrlhf"] = "auto"
+    """[What a function or a service gets](rewards.md#conventions)."""
     append_eos: bool | None = None
     """End plain text with EOS, as TRL does in training. Default: for causal models with one logit."""
     max_tokens: int | None = Field(default=None, ge=4)
@@ -42,6 +44,10 @@ class RewardSource(Section):
             raise ValueError(f"set one of model, function and url, or list several under sum; found {found}")
         if self.url and not self.url.startswith(("http://", "https://")):
             raise ValueError(f"url must start with http:// or https://, not {self.url!r}")
+        fitting = ("text", "messages", "verl") if self.function else ("text", "openrlhf") if self.url else ()
+        if self.convention not in ("auto", *fitting):
+            fix = f"use {' or '.join(fitting)}" if fitting else "set it on a function or a url"
+            raise ValueError(f"convention {self.convention} does not fit a {self._kinds()[0]}; {fix}")
         return self
 
     @field_serializer("function")

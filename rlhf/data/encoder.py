@@ -27,6 +27,11 @@ def bare_tokens(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
+def spelled(tokenizer: Any, tokens: list[int]) -> str:
+    """Exactly what a model reads, special tokens included."""
+    return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Any, template_for_plain_text: bool) -> None:
         self.tokenizer = tokenizer

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf.config import Config
 from rlhf.config.reward import RewardSource
-from rlhf.core.errors import InputError
-from rlhf.data.prompt import Prompt, transcript
+from rlhf.core.errors import InputError, RewardError
+from rlhf.data.encoder import spelled
+from rlhf.data.prompt import Prompt, is_prefilled, plain_text, transcript
+from rlhf.data.template import Template, TemplateRefusal
 from rlhf.engine.base import Engine
 from rlhf.models import files, value
 from rlhf.models.batch import Batch, Span, SpanModel, read_spans
@@ -24,6 +27,8 @@ _DEEPSPEED_CHAT_MARKER = "<|endoftext|>"
 class Encoder(SpanModel):
     def __init__(self, transformer: Any) -> None:
         super().__init__(transformer)
+        self.separator: int | None = None
+        """Set where the tokens after the first of these are marked as a second segment."""
         for owner, name in (
             (transformer, "classifier"),
             (getattr(transformer, "classifier", None), "out_proj"),
@@ -35,7 +40,11 @@ class Encoder(SpanModel):
         """[texts, labels]"""
         ids, mask = batch.inputs["input_ids"], batch.inputs["attention_mask"]
         ids = torch.where(mask.bool(), ids, self.transformer.config.pad_token_id or 0)
-        return self.transformer(input_ids=ids, attention_mask=mask).logits.float()
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if self.separator is not None:
+            is_separator = (ids == self.separator).long()
+            inputs["token_type_ids"] = (is_separator.cumsum(1) - is_separator).clamp(max=1)
+        return self.transformer(**inputs).logits.float()
 
 
 class ModelReward:
@@ -68,6 +77,12 @@ class ModelReward:
         others = logits.index_fill(1, torch.tensor([self._label], device=logits.device), -math.inf)
         return list((logits[:, self._label] - others.logsumexp(1)).tolist())
 
+    def reads(self, column: str) -> bool:
+        return False
+
+    def reading(self, prompt: Prompt, answer: str) -> str:
+        return spelled(self._tokenizer, self._tokens(prompt, answer))
+
     def _load(self, config: Config, options: LoadOptions) -> SpanModel:
         self._format = value.detect_format(self._location)
         is_chat = self._format is Format.DEEPSPEED_CHAT
@@ -97,7 +112,30 @@ class ModelReward:
                 self._unread = self._tokenizer.pad_token_id
         if self._source.text == "chat" and not self._tokenizer.chat_template:
             raise InputError(f"reward.text is chat, but '{self._location}' has no chat template. Use plain.")
+        if isinstance(module, Encoder):
+            self._set_up_pairs(module)
         return module
+
+    def _set_up_pairs(self, module: Encoder) -> None:
+        if self._source.text == "pair" and any(self._tokenizer("a", "b").get("token_type_ids", ())):
+            module.separator = self._tokenizer.sep_token_id
+        # Nothing in a checkpoint tells how it was trained.
+        if self._source.text == "auto" and self._label is None and self._tokenizer.sep_token:
+            self._note(
+                f"'{self._location}' reads prompt and answer as one text. If it was trained on them as two "
+                "segments, as cross-encoders such as OpenAssistant's are, set reward.text: pair."
+            )
+
+    def _pair_tokens(self, prompt: Prompt, answer: str) -> list[int]:
+        # An answer that spells the separator must not open a segment.
+        encode = partial(self._tokenizer, split_special_tokens=True, verbose=False)
+        length = len(encode(answer, add_special_tokens=False)["input_ids"])
+        fits = length + self._tokenizer.num_special_tokens_to_add(pair=True) < self._limit
+        self._cut += not fits
+        # In lists, since an empty answer given alone would be taken for no second segment.
+        texts = [plain_text(prompt.messages or prompt.text)], [answer]
+        cut = "only_first" if fits else "longest_first"
+        return list(encode(*texts, truncation=cut, max_length=self._limit)["input_ids"][0])
 
     def _choose_label(self, model_config: Any) -> int | None:
         if model_config.num_labels == 1:
@@ -111,6 +149,8 @@ class ModelReward:
         )
 
     def _tokens(self, prompt: Prompt, answer: str) -> list[int]:
+        if self._source.text == "pair":
+            return self._pair_tokens(prompt, answer)
         text, templated = self._text(prompt, answer)
         encode = {"add_special_tokens": not templated, "truncation": True, "max_length": self._limit}
         tokens: list[int] = self._tokenizer(text, **encode)["input_ids"]
@@ -130,12 +170,17 @@ class ModelReward:
         """What the model reads, and whether its chat template made it."""
         mode = self._source.text
         if mode == "chat" or (mode == "auto" and prompt.messages and self._tokenizer.chat_template):
-            turns = prompt.messages or [{"role": "user", "content": prompt.text}]
-            turns = [*turns, {"role": "assistant", "content": answer}]
-            with files.loading(self._location):
-                return self._tokenizer.apply_chat_template(turns, tokenize=False), True
+            try:
+                return Template(self._tokenizer).whole(prompt.answered(answer), prompt.options), True
+            except TemplateRefusal as refusal:
+                raise RewardError(
+                    f"The chat template of '{self._location}' refuses the prompt {prompt.text[:60]!r}: "
+                    f"{refusal}. Change the data's conversations, or set reward.text: plain."
+                ) from None
         if mode == "answer":
             text = answer
+        elif prompt.messages and is_prefilled(prompt.messages):
+            text = transcript(prompt.messages) + answer
         elif prompt.messages:
             text = f"{transcript(prompt.messages)} {answer.lstrip(' ')}"
         else:

@@ -12,8 +12,10 @@ import httpx
 
 from rlhf.config.reward import RewardSource
 from rlhf.core.errors import InputError, RewardError, first_line
+from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.rewards.replies import BadScores, as_scores
+from rlhf.rewards.source import Context
 
 LABEL_COLUMNS = ("label", "labels", "answer", "solution", "ground_truth")
 FIRST_PAUSE_SECONDS = 1.0
@@ -39,7 +41,7 @@ def without_credentials(url: str) -> str:
 
 
 class ServiceReward:
-    def __init__(self, config: RewardSource) -> None:
+    def __init__(self, config: RewardSource, context: Context | None = None) -> None:
         assert config.url is not None
         url = _parse(config.url)
         self._config = config
@@ -47,6 +49,12 @@ class ServiceReward:
         self._address = without_credentials(str(self._url))
         self._secrets = [url.password or url.username, *url.params.values()]
         self._one_query_only = False
+        self._context = context or Context()
+        self._tokenizer = None
+        if config.convention == "openrlhf":
+            assert self._context.actor_tokenizer is not None
+            self._tokenizer = self._context.actor_tokenizer()
+        self._hint = ""
         self._client = httpx.Client(
             auth=(url.username, url.password) if url.userinfo else None,
             timeout=config.timeout,
@@ -58,30 +66,39 @@ class ServiceReward:
     def score(
         self, prompts: Sequence[Prompt], answers: Sequence[str], answer_tokens: Sequence[list[int]]
     ) -> list[float | None]:
-        if answers and not self._one_query_only:
+        rows = [self._row(*each) for each in zip(prompts, answers, answer_tokens, strict=True)]
+        if self._config.convention == "auto" and not self._hint and any(p.messages for p in prompts):
+            self._hint = " If it expects the chat template in its query, set reward.convention: openrlhf."
+            self._context.note(f"The reward service {self._address} gets plain text.{self._hint}")
+        if rows and not self._one_query_only:
             try:
-                return self._request(prompts, answers)
+                return self._request(rows)
             except _OneQueryOnly:
                 self._one_query_only = True
-        return [self._request([prompt], [answer])[0] for prompt, answer in zip(prompts, answers, strict=True)]
+        return [self._request([row])[0] for row in rows]
 
-    def _request(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float | None]:
-        request = {
-            "query": [prompt.text + answer for prompt, answer in zip(prompts, answers, strict=True)],
-            "prompts": [prompt.text for prompt in prompts],
-            "labels": [_label(prompt) for prompt in prompts],
-        }
+    def reads(self, column: str) -> bool:
+        return column in LABEL_COLUMNS
+
+    def _row(self, prompt: Prompt, answer: str, tokens: list[int]) -> dict[str, Any]:
+        if self._tokenizer is None:
+            return {"query": prompt.text + answer, "prompts": prompt.text, "labels": _label(prompt)}
+        query, asked = (spelled(self._tokenizer, ids) for ids in (prompt.tokens + tokens, prompt.tokens))
+        return {"query": query, "prompts": asked, "labels": _label(prompt)}
+
+    def _request(self, rows: list[dict[str, Any]]) -> list[float | None]:
+        request = {key: [row[key] for row in rows] for key in rows[0]}
         body = json.dumps(request, default=str)
         attempts, pause = 0, FIRST_PAUSE_SECONDS
         while True:
             attempts += 1
             try:
-                return self._read_scores(self._post(body), len(answers))
+                return self._read_scores(self._post(body), len(rows))
             except _FailedAttempt as failure:
                 if attempts > self._config.retries:
                     raise RewardError(
                         f"The reward service {self._address} {failure}. Gave up after {attempts} attempt(s). "
-                        "Check the service, or raise reward.timeout or reward.retries."
+                        f"Check the service, or raise reward.timeout or reward.retries.{self._hint}"
                     ) from None
                 sleep(min(max(pause, failure.retry_after), LONGEST_PAUSE_SECONDS))
                 pause *= 2
@@ -110,6 +127,7 @@ class ServiceReward:
             raise _FailedAttempt(problem, float(retry_after) if retry_after.isdecimal() else 0.0)
         raise RewardError(
             f"The reward service {self._address} {problem}. Check reward.url, its path and its credentials."
+            f"{self._hint}"
         )
 
     def _read_scores(self, reply: str, count: int) -> list[float | None]:

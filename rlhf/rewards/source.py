@@ -1,7 +1,9 @@
-"""What every kind of reward offers."""
+"""What every kind of reward offers, and what it may know of the run."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from rlhf.data.prompt import Prompt
 
@@ -12,3 +14,24 @@ class Source(Protocol):
     ) -> list[float | None]:
         """One raw score for each answer; None where this reward does not apply. Raises RewardError."""
         ...
+
+    def reads(self, column: str) -> bool: ...
+
+
+@dataclass
+class Context:
+    note: Callable[[str], None] = logging.getLogger("rlhf").info
+    actor_tokenizer: Callable[[], Any] | None = None
+    steps_done: int = 0
+    steps: int = 0
+    figures: dict[str, list[float]] = field(default_factory=dict)
+    """What a source has reported beside its scores, since they were last collected."""
+
+    def log(self, name: str, value: Any) -> None:
+        """Only numbers have a mean to log."""
+        try:
+            if not isinstance(value, str | bytes):
+                figure = float(value)
+                self.figures.setdefault(str(name), []).append(figure)
+        except (TypeError, ValueError):
+            pass

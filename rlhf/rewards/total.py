@@ -16,20 +16,21 @@ from rlhf.config.reward import RewardSource
 from rlhf.core.streams import Stream
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine, Placed
+from rlhf.models import files
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.reward_model import ModelReward
 from rlhf.rewards.service import ServiceReward
-from rlhf.rewards.source import Source
+from rlhf.rewards.source import Context, Source
 from rlhf.rollout.answer import Answer
 
 
-def _local(kind: Callable[[RewardSource], Source]) -> Callable[..., Source]:
+def _local(kind: Callable[[RewardSource, Context], Source]) -> Callable[..., Source]:
     """For a source that is built with no collective call."""
-    return lambda settings, config, engine, note: engine.ranks.together(lambda: kind(settings))
+    return lambda settings, config, engine, context: engine.ranks.together(lambda: kind(settings, context))
 
 
 _KINDS: dict[str, Callable[..., Source]] = {
-    "model": ModelReward,
+    "model": lambda settings, config, engine, context: ModelReward(settings, config, engine, context.note),
     "function": _local(FunctionReward),
     "url": _local(ServiceReward),
 }
@@ -41,7 +42,7 @@ class Scores:
     total: list[float]
     """NaN for an answer that got no usable score."""
     parts: dict[str, list[float | None]]
-    """Unweighted, by name; empty unless the reward is a sum."""
+    """To be logged, by name: the unweighted parts of a sum, and the figures that functions report."""
 
 
 class Reward:
@@ -51,16 +52,36 @@ class Reward:
         self._scale = config.reward.weight if self._is_sum else 1.0
         self._sources: dict[str, tuple[float, Source]] = {}
         self.models: list[Placed] = []
+        tokenizer = partial(files.load_tokenizer, config.actor.model, config.actor.special_tokens)
+        self._context = Context(note, tokenizer, steps=config.train.steps)
         for number, settings in enumerate(config.reward.sources, 1):
             build = next(build for key, build in _KINDS.items() if getattr(settings, key))
-            source = build(settings, config, engine, note)
+            source = build(settings, config, engine, self._context)
             if isinstance(source, ModelReward):
                 self.models.append(source.model)
             name = _name(settings)
             self._sources[f"{name}_{number}" if name in self._sources else name] = (settings.weight, source)
 
+    def expect(self, steps: int, unread_columns: Sequence[str]) -> None:
+        """What follows from the data: the run's length, and the columns that the actor does not read."""
+        self._context.steps = steps
+        sources = [source for _, source in self._sources.values()]
+        if unread := [repr(name) for name in unread_columns if not any(s.reads(name) for s in sources)]:
+            self._context.note(
+                f"The actor does not read, and no reward asks for, the data's {', '.join(unread)}."
+            )
+
+    def readings(self, prompts: Sequence[Prompt], answer: str) -> dict[str, list[str]]:
+        """Exactly what each reward model would read."""
+        return {
+            name: [source.reading(prompt, answer) for prompt in prompts]
+            for name, (_, source) in self._sources.items()
+            if isinstance(source, ModelReward)
+        }
+
     def seed(self, step: int) -> None:
         """A reward function that draws random numbers then draws the same ones after a resume."""
+        self._context.steps_done = max(0, step - 1)
         sequence = np.random.SeedSequence((self._seed, Stream.REWARD, step, self._ranks.rank))
         value = int(sequence.generate_state(1)[0])
         random.seed(value)
@@ -79,13 +100,18 @@ class Reward:
 
     def score(self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]]) -> Scores:
         """Takes this rank's share, and returns the scores of the whole batch. Collective."""
-        parts = {
-            name: self._ranks.join(self._ranks.together(partial(source.score, prompts, texts, tokens)))
-            for name, (_, source) in self._sources.items()
-        }
+        parts: dict[str, list[float | None]] = {}
+        figures: dict[str, list[float | None]] = {}
+        for name, (_, source) in self._sources.items():
+            self._context.figures = {}
+            own = self._ranks.together(partial(source.score, prompts, texts, tokens))
+            parts[name] = self._ranks.join(own)
+            for reported in self._ranks.gather(self._context.figures):
+                for figure, values in reported.items():
+                    figures.setdefault(f"{name}/{figure}" if self._is_sum else figure, []).extend(values)
         weights = [self._scale * weight for weight, _ in self._sources.values()]
         total = [_weighted(scores, weights) for scores in zip(*parts.values(), strict=True)]
-        return Scores(total, parts if self._is_sum else {})
+        return Scores(total, (parts if self._is_sum else {}) | figures)
 
 
 def _weighted(scores: Sequence[float | None], weights: Sequence[float]) -> float:

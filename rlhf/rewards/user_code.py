@@ -9,6 +9,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from operator import attrgetter
 from pathlib import Path
@@ -45,6 +46,15 @@ def load_function(location: str) -> Callable[..., Any]:
             f"{location} is of type {type(function).__name__}; reward.function needs a function."
         )
     return function
+
+
+def source_code(function: Callable[..., Any]) -> str:
+    """Empty where it cannot be had."""
+    function = function.func if isinstance(function, partial) else function
+    try:
+        return inspect.getsource(function if inspect.isroutine(function) else type(function))
+    except (OSError, TypeError, SyntaxError):
+        return ""
 
 
 def describe_failure(error: BaseException) -> str:

@@ -13,6 +13,8 @@ import torch
 from rlhf.config import Config, with_overrides
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Finding
+from rlhf.data.encoder import spelled
+from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine
 from rlhf.engine.start import plain_engine
 from rlhf.loop.observer import Observer
@@ -24,6 +26,7 @@ from rlhf.tasks.rl.inputs import Inputs, read_inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 
 _JUNK_PAIRS = 32
+_EXAMPLES = 8
 _UNCHECKED = "The reference, the reward and the time were not checked"
 
 
@@ -37,6 +40,7 @@ def check(config: Config, observer: Observer) -> dict[str, Any]:
     except InputError as error:
         observer.note(str(error))  # the config may be about to be resumed, or run on another machine
     estimate, prompts = _estimate(inputs, engine), inputs.prompts
+    examples = list(prompts.train[:_EXAMPLES])
     checked: dict[str, Any] = {
         "findings": [],
         "prompts": {
@@ -44,6 +48,8 @@ def check(config: Config, observer: Observer) -> dict[str, Any]:
             "held_out": len(prompts.held_out),
             "longest": prompts.longest,
         },
+        "prompt_examples": [spelled(inputs.tokenizer, prompt.tokens) for prompt in examples],
+        "reward_examples": {},
         "device": str(engine.device),
         "dtype": str(engine.dtype).removeprefix("torch."),
         "reference": None,
@@ -57,7 +63,7 @@ def check(config: Config, observer: Observer) -> dict[str, Any]:
         reason = f"one process needs {to_load:.1f} GB to sample from the models, and {free:.1f} GB are free"
         return checked | {"unchecked": f"{_UNCHECKED}: {reason}."}
     try:
-        measured, timing = _measure(RLTask(inputs, engine, observer.note), observer)
+        measured, timing = _measure(RLTask(inputs, engine, observer.note), examples, observer)
     except torch.OutOfMemoryError:
         return checked | {"unchecked": f"{_UNCHECKED}: one process ran out of memory with the models."}
     return checked | measured | {"estimate": estimate | timing}
@@ -113,7 +119,9 @@ def _free_and_total_gb(device: torch.device) -> tuple[float, float]:
     return free / GB, total / GB
 
 
-def _measure(task: RLTask, observer: Observer) -> tuple[dict[str, Any], dict[str, float]]:
+def _measure(
+    task: RLTask, examples: list[Prompt], observer: Observer
+) -> tuple[dict[str, Any], dict[str, float]]:
     warnings = task.start(_JUNK_PAIRS)
     findings, baseline, profile = [*task.verdict(0).findings, *warnings], task.baseline, task.reward_profile
     if baseline.calibration.mean is None:
@@ -127,6 +135,7 @@ def _measure(task: RLTask, observer: Observer) -> tuple[dict[str, Any], dict[str
         "findings": [asdict(finding) for finding in findings],
         "reference": baseline.summary(),
         "reward": asdict(profile) if profile else None,
+        "reward_examples": task.parts.reward.readings(examples, "(the answer)"),
     }
     return measured, {
         "step_seconds": seconds,

@@ -7,9 +7,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
 from rlhf import InputError
+from rlhf.core.errors import RewardError
 from rlhf.data.prompt import Prompt
 from rlhf.engine.start import plain_engine
 from rlhf.models.files import load_tokenizer
@@ -211,3 +212,38 @@ def test_an_adapter_with_added_tokens_and_no_task_type_loads(world, tmp_path, to
     expected = plain_logits(model, tokenizer, [PROMPT.text + "<extra8></s>"])[:, 0].tolist()
     assert scores(world, tmp_path, answers=["<extra8>"]) == pytest.approx(expected, abs=1e-4)
     assert detect_format(str(tmp_path)) is Format.CLASSIFIER
+
+
+def test_a_template_gets_tools_and_the_prefill_and_may_refuse(world, tmp_path, tokenizer):
+    model = classifier(world, tmp_path, "llama")
+    tokenizer.chat_template = (
+        "{{ tools[0].name }}{% for m in messages %}"
+        "{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{{ m.content }};{% endfor %}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}]
+    options = {"tools": [{"name": "rain"}]}
+    expected = plain_logits(model, tokenizer, [f"rainHi;So{a};" for a in ANSWERS], add_special_tokens=False)
+    found = scores(world, tmp_path, prompt=Prompt("Hi", [2], turns, options=options))
+    assert found == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+    turns.insert(0, {"role": "system", "content": "Be kind"})
+    with pytest.raises(RewardError, match=r"No system role.*reward\.text: plain"):
+        scores(world, tmp_path, prompt=Prompt("Hi", [2], turns, options=options))
+
+
+def test_a_cross_encoder_reads_prompt_and_answer_as_two_segments(world, tmp_path):
+    model = classifier(world, tmp_path, "bert")
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "fix", "my", "bike", "dry", "well", "."]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    tokenizer.save_pretrained(tmp_path)
+    pairs = tokenizer([PROMPT.text] * 3, ANSWERS, padding=True, return_tensors="pt")
+    expected = model(**pairs).logits[:, 0].tolist()
+    assert scores(world, tmp_path, "reward.text=pair") == pytest.approx(expected, abs=1e-4)
+    notes = []
+    assert scores(world, tmp_path, note=notes.append) != pytest.approx(expected, abs=1e-4)
+    assert "set reward.text: pair" in notes[0]
+    scores(world, tmp_path, "reward.text=pair", answers=[" dry" * 200], note=notes.append)
+    assert "longer than the 128 tokens" in notes[1]

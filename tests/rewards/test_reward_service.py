@@ -15,6 +15,8 @@ from rlhf.core.errors import InputError, RewardError
 from rlhf.data.prompt import Prompt
 from rlhf.rewards import service
 from rlhf.rewards.service import ServiceReward
+from rlhf.rewards.source import Context
+from tests.data.helpers import CHAT
 
 BATCH = ([Prompt("2+2=", [1], columns={"answer": 4}), Prompt("Hi", [2])], ["4", " café"], [[3], [4]])
 SCORES = [5.0, 7.0]  # the lengths of the two queries
@@ -203,3 +205,16 @@ def test_a_malformed_address_is_refused_at_once(url):
     with pytest.raises(InputError, match="not a valid address") as failure:
         connect(url)
     assert "hunter2" not in str(failure.value)
+
+
+def test_a_service_of_openrlhfs_gets_the_sequence_as_the_actor_saw_it(server):
+    asked = Prompt("Hi", CHAT.encode("[user]Hi[assistant]"), [{"role": "user", "content": "Hi"}])
+    batch = [asked], ["Yo"], [CHAT.encode("Yo</s>", add_special_tokens=False)]
+    settings = RewardSource(url=server.url, convention="openrlhf")
+    ServiceReward(settings, Context(actor_tokenizer=lambda: CHAT)).score(*batch)
+    sent = server.seen[0].body
+    assert (sent["query"], sent["prompts"]) == (["<s>[user]Hi[assistant]Yo</s>"], ["<s>[user]Hi[assistant]"])
+    server.script.append(reply("no assistant turn", 400))
+    with pytest.raises(RewardError, match=r"reward\.convention: openrlhf"):
+        connect(server.url).score(*batch)
+    assert server.seen[1].body["query"] == ["HiYo"]

@@ -7,6 +7,7 @@ import torch
 
 from rlhf.core.errors import InputError
 from rlhf.engine.base import Engine, Placed
+from rlhf.loop.schedule import total_steps
 from rlhf.models.actor import end_token_ids, load_language_model, make_trainable
 from rlhf.models.loading import learner_options
 from rlhf.models.reference import load_reference
@@ -24,8 +25,10 @@ class Parts(NamedTuple):
 
 def load_parts(inputs: Inputs, engine: Engine, note: Callable[[str], None], *, trainable: bool) -> Parts:
     """Models are loaded and placed one at a time, so that no rank holds more than one of them whole."""
-    config, tokenizer, _ = inputs
+    config, tokenizer, prompts = inputs
     reward = Reward(config, engine, note)
+    steps = total_steps(config.train, len(prompts.train) * config.answers_per_prompt)
+    reward.expect(steps, prompts.unread_columns)
     note(f"Loading {config.actor.model}")
     torch.manual_seed(config.seed)
     options = learner_options(config, engine, config.actor.lora_rank)
