@@ -1,6 +1,6 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from these."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -80,6 +80,8 @@ class GenerationConfig(Section):
     """1 is off."""
     stop_tokens: list[int | str] = Field(default_factory=list)
     """More tokens that end an answer, as text or ids."""
+    stop_strings: list[Annotated[str, Field(min_length=1, max_length=100)]] = Field(default_factory=list)
+    """[Texts that end an answer](models.md#where-an-answer-ends), of any number of tokens."""
     end_markers: list[str] = Field(default_factory=list)
     """More spelled-out end markers, which count as no content."""
 

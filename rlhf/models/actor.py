@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from rlhf.config.schema import LearnerConfig
 from rlhf.core.errors import InputError
+from rlhf.data.template import Template
 from rlhf.models.batch import Batch, SpanModel
 from rlhf.models.layers import recompute_layers
 from rlhf.models.loading import LoadOptions, load_transformer
@@ -57,6 +58,9 @@ def end_token_ids(model: LanguageModel, tokenizer: Any, stop_tokens: list[int | 
         named = getattr(source, "eos_token_id", None)
         listed: list[Any] = named if isinstance(named, list) else [named]
         ids |= {token for token in listed if token is not None and token < model.vocabulary_size}
+    template = Template.of(tokenizer)
+    if template and (turn_end := template.turn_end()) is not None and turn_end < model.vocabulary_size:
+        ids.add(turn_end)
     if not ids:
         raise InputError("The actor has no end token. Name one in generation.stop_tokens.")
     return ids
@@ -67,6 +71,6 @@ def _token_id(tokenizer: Any, token: int | str, vocabulary_size: int) -> int:
     if len(ids) != 1 or ids[0] not in range(vocabulary_size):
         raise InputError(
             f"generation.stop_tokens: {token!r} is not one token of the actor's. "
-            "List a marker of several tokens under generation.end_markers."
+            "List a text of several tokens under generation.stop_strings."
         )
     return int(ids[0])

@@ -66,9 +66,10 @@ def replay(
         every = distribution.logprobs(chunk, levels[rows], None if kept is None else kept[rows])
         under_floor = floored_rows[bisect_left(floored, rows.start) : bisect_left(floored, rows.stop)] - first
         nothing = every.new_zeros(0)
+        floored_chunk = chunk.index_select(0, under_floor), levels[rows][under_floor]
         return (
             every.gather(1, chosen[rows])[:, 0],
-            distribution.end_logits(chunk.index_select(0, under_floor)) if len(under_floor) else nothing,
+            distribution.end_logits(*floored_chunk) if len(under_floor) else nothing,
             -(every.exp() * every).sum(-1) if with_entropy else nothing,
         )
 

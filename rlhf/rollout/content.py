@@ -6,6 +6,7 @@ be a marker, whole or mangled: by holding a marker's bracket, or by gluing six l
 other token is *solid*: it counts, and ends the run.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +15,11 @@ import torch
 from torch import Tensor
 
 from rlhf.core.words import COMMON_END_MARKERS, INVISIBLE
+from rlhf.rollout.stop_strings import StopStrings
 
+_REASONING_TAG = re.compile(
+    r"think|thought|reason|answer|solution|tool_call|channel|<.message", re.IGNORECASE
+)
 _BRACKETS = frozenset("<|>")
 _GLUED_LETTERS = 6
 
@@ -44,6 +49,7 @@ class Vocabulary:
         end_ids: Collection[int],
         markers: Sequence[str],
         device: torch.device,
+        stop_strings: Sequence[str] = (),
     ) -> None:
         self.tokenizer = tokenizer
         self.size = size
@@ -57,6 +63,16 @@ class Vocabulary:
         self._spelling = " ".join(map(_letters, self.markers))
         special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         special |= {*tokenizer.all_special_ids, *end_ids}
+        self.tags = {
+            i: text
+            for i in special.intersection(known).difference(end_ids)
+            if _REASONING_TAG.search(text := self._texts[i]) or any(text in stop for stop in stop_strings)
+        }
+        """The special tokens that stay in an answer's text."""
+        self._unspelled = special - self.tags.keys()
+        self.stops = (
+            StopStrings(stop_strings, tokenizer, size, self._unspelled, device) if stop_strings else None
+        )
         spaced = {i for token, i in tokenizer.get_vocab().items() if token.startswith("▁")}
         traits = [
             self._traits("" if i in special else " " * (i in spaced) + text)
@@ -74,13 +90,10 @@ class Vocabulary:
 
     def text(self, prompt: list[int], answer: list[int]) -> str:
         """Decoded after the prompt's tail, since some tokenizers drop a text's leading space."""
-        known = [i for i in answer if self._texts[i] and i not in self.end_ids]
-        before, whole = self.tokenizer.batch_decode(
-            [prompt[-4:], prompt[-4:] + known], skip_special_tokens=True
-        )
-        if whole.startswith(before):
-            return str(whole[len(before) :])
-        return str(self.tokenizer.decode(known, skip_special_tokens=True))
+        tail = [i for i in prompt[-4:] if i not in self._unspelled]
+        known = [i for i in answer if self._texts[i] and i not in self._unspelled]
+        before, whole = self.tokenizer.batch_decode([tail, tail + known])
+        return str(whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(known))
 
     def _traits(self, text: str) -> _Traits:
         core = text.strip().strip(INVISIBLE)

@@ -33,7 +33,7 @@ class Distribution:
         logits = self._tempered(logits)
         end_probability = torch.zeros_like(uniforms)
         if self.floor.tokens:
-            end_probability = logits.softmax(-1)[:, self.floor.ending_ids].sum(-1) * (levels > 0)
+            end_probability = (logits.softmax(-1)[:, self.floor.ending_ids] * self.floor.ends[levels]).sum(-1)
             logits = logits + self.floor.bias[levels]
         highest, likeliest = logits.max(-1, keepdim=True)
         kept = self._truncation(logits)
@@ -66,10 +66,12 @@ class Distribution:
             logits = logits.masked_fill(~_unpack_bits(kept, logits.shape[1]), BLOCKED)
         return logits.log_softmax(-1)
 
-    def end_logits(self, logits: Tensor) -> Tensor:
-        """The log-odds of ending, with no floor."""
-        logits = self._tempered(logits)
-        return logits[:, self.floor.ending_ids].logsumexp(-1) - (logits + self.floor.bias[1]).logsumexp(-1)
+    def end_logits(self, logits: Tensor, levels: Tensor) -> Tensor:
+        """The log-odds of ending, with no floor, at positions whose level is above 0."""
+        logits, floor = self._tempered(logits), self.floor
+        ending = logits[:, floor.ending_ids].masked_fill(~floor.ends[levels], BLOCKED)
+        blocks_only_ending = levels - 1 + levels % 2
+        return ending.logsumexp(-1) - (logits + floor.bias[blocks_only_ending]).logsumexp(-1)
 
     def _tempered(self, logits: Tensor) -> Tensor:
         temperature = self.settings.temperature

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlhf.guards.health import shortest_usual
 from rlhf.rollout.content import ContentCounter, Vocabulary
+from rlhf.rollout.stop_strings import StopWatcher
 
 BLOCKED = -1e9
 """Finite, so that a blocked token's 0 × log-probability is 0 and not NaN."""
@@ -20,7 +21,11 @@ def default_floor(reference_lengths: Sequence[int]) -> int:
 
 
 class Floor:
-    """Level 0 blocks nothing, 1 blocks ending, and 2 allows only content, when time is running out."""
+    """Level 0 blocks nothing, 1 blocks ending, and 2 allows only content, when time is running out.
+
+    Which tokens would end an answer depends on how far it is into a stop string. Levels 3 and 4, 5 and 6
+    and so on are levels 1 and 2 for the further kinds of state.
+    """
 
     def __init__(self, vocabulary: Vocabulary, tokens: int, spelled_markers: Sequence[str] = ()) -> None:
         """A model that ends by spelling a marker is kept from starting one: after it comes only junk."""
@@ -28,11 +33,21 @@ class Floor:
         ending = vocabulary.is_end.clone()
         for marker in spelled_markers:
             ending[vocabulary.openers(marker)] = True
-        self.ending_ids = ending.nonzero()[:, 0]
-        self.bias = torch.stack([torch.zeros_like(ending), ending, ending | ~vocabulary.solid]) * BLOCKED
+        by_kind = ending | vocabulary.stops.completing if vocabulary.stops else ending[None]
+        nothing = torch.zeros_like(ending)[None]
+        self.ending_ids = by_kind.any(0).nonzero()[:, 0]
+        self.ends = torch.cat([nothing, by_kind.repeat_interleave(2, 0)])[:, self.ending_ids]
+        """[levels, ending ids]: those that each level blocks."""
+        blocked = torch.stack([by_kind, by_kind | ~vocabulary.solid], 1).flatten(0, 1)
+        self.bias = torch.cat([nothing, blocked]) * BLOCKED
 
-    def levels(self, counter: ContentCounter, tokens_left: Tensor) -> Tensor:
+    def levels(
+        self, counter: ContentCounter, tokens_left: Tensor, stops: StopWatcher | None = None
+    ) -> Tensor:
         content = counter.content
         secured = torch.where(tokens_left > 1, counter.settled, content)
         no_time = self.tokens - secured >= tokens_left
-        return torch.where(no_time, 2, (content < self.tokens).long())
+        if stops is None:
+            return torch.where(no_time, 2, (content < self.tokens).long())
+        level = torch.where(no_time, 2, (stops.without_stop(content) < self.tokens).long())
+        return level + 2 * stops.kind * (level > 0)

@@ -16,6 +16,7 @@ from rlhf.models.decoders import decoder_for
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
+from rlhf.rollout.stop_strings import StopWatcher
 
 _TOKENS_BETWEEN_CHECKS = 8
 """Finding out which answers have ended makes the host wait for the device, so it is done only this often."""
@@ -63,20 +64,21 @@ class _Tape:
         randoms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
         self._uniforms = torch.from_numpy(randoms).to(device)
         self._counter = ContentCounter.start(vocabulary, count)
+        self._stops = StopWatcher(vocabulary.stops, count) if vocabulary.stops else None
         self._rows = torch.arange(count, device=device)
         self._position = self._rows.new_zeros(1)
         self.tokens = torch.zeros_like(self._rows)
         self.running = torch.ones_like(self._rows, dtype=torch.bool)
-        self.counts = torch.zeros(5, count, limit, dtype=torch.long, device=device)
+        self.counts = torch.zeros(6, count, limit, dtype=torch.long, device=device)
         self.figures = torch.zeros(3, count, limit, device=device)
         self.kept: Tensor | None = None
 
     def draw(self, logits: Tensor) -> None:
         rows, position, counter = self._rows, self._position, self._counter
-        levels = self._distribution.floor.levels(counter, self._limit - position)
+        levels = self._distribution.floor.levels(counter, self._limit - position, self._stops)
         draw = self._distribution.draw(logits, levels, self._uniforms[rows, position])
-        counter.push(draw.tokens)
-        counts = torch.stack([self.running, draw.tokens, levels, counter.content, counter.marker_tokens])
+        content, ends = self._count(draw.tokens)
+        counts = torch.stack([self.running, draw.tokens, levels, content, counter.marker_tokens, ends])
         figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])
         self.counts[:, rows, position] = counts
         self.figures[:, rows, position] = torch.where(self.running, figures, 0.0)
@@ -84,17 +86,31 @@ class _Tape:
             if self.kept is None:
                 self.kept = draw.kept.new_zeros(*self.counts.shape[1:], draw.kept.shape[1])
             self.kept[rows, position] = draw.kept
-        self.running &= ~self._vocabulary.is_end[draw.tokens] & draw.entropy.isfinite()
+        self.running &= ~ends & draw.entropy.isfinite()
         self.tokens.copy_(draw.tokens)
         self._position += 1
+
+    def _count(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each answer's content with these tokens, and whether they end it."""
+        counter, stops, ends = self._counter, self._stops, self._vocabulary.is_end[tokens]
+        if stops:
+            stops.push(tokens, counter.content)
+        counter.push(tokens)
+        content = counter.content
+        if stops:
+            found = stops.found
+            return torch.where(found, stops.without_stop(content), content), ends | found
+        return content, ends
 
     def keep(self, rows: Tensor) -> None:
         self._rows, self.running, self.tokens = self._rows[rows], self.running[rows], self.tokens[rows]
         self._counter.keep(rows)
+        if self._stops:
+            self._stops.keep(rows)
 
     def answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
         vocabulary = self._vocabulary
-        running, all_tokens, levels, content, marker_tokens = self.counts.tolist()
+        running, all_tokens, levels, content, marker_tokens, ends = self.counts.tolist()
         logprobs, entropy, end_probability = self.figures
         totals = torch.stack([entropy.sum(1), early_end(end_probability)], 1).nan_to_num(-1.0).tolist()
         answers = []
@@ -102,10 +118,11 @@ class _Tape:
             length = sum(running[row])
             tokens = all_tokens[row][:length]
             text = vocabulary.text(prompt.tokens, tokens)
-            answer_words = words(text, vocabulary.markers)
+            text, closing_tag = vocabulary.stops.split(text) if vocabulary.stops else (text, "")
+            answer_words = words(text, [*vocabulary.markers, *vocabulary.tags.values()])
             stats = AnswerStats(
                 content=content[row][length - 1] if answer_words else 0,
-                finished=tokens[-1] in vocabulary.end_ids,
+                finished=bool(ends[row][length - 1]),
                 distinct=distinct_share(answer_words, tokens),
                 marker_tokens=marker_tokens[row][length - 1] * spells_marker(text, vocabulary.markers),
                 fingerprint=zlib.crc32(" ".join(answer_words).encode()),
@@ -117,7 +134,7 @@ class _Tape:
                 Answer(
                     prompt=prompt,
                     tokens=tokens,
-                    text=text,
+                    text=text + closing_tag,
                     stats=stats,
                     finite=totals[row][0] >= 0,
                     logprobs=logprobs[row, :length],

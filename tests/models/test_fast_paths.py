@@ -126,9 +126,13 @@ class Launches(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.parametrize("stops", [[], ["\n\nHuman:"]])
 @pytest.mark.parametrize("family", ["gpt2", "opt", "llama", "qwen3"])
-def test_static_decoding_launches_the_same_kernels_for_every_token(world, tmp_path, vocabulary, family):
+def test_static_decoding_launches_the_same_kernels_for_every_token(
+    world, tmp_path, vocabulary, family, stops
+):
     """That, and never waiting for a result, is what lets a CUDA graph replay it."""
+    vocabulary = Vocabulary(vocabulary.tokenizer, vocabulary.size, {2}, [], CPU, stops)
     tiny_model(world, tmp_path, family)
     model = placed(load_language_model(str(tmp_path), LoadOptions()))
     model.can_replay = True
@@ -259,7 +263,7 @@ def test_a_log_softmax_in_chunks_equals_the_whole_one_and_is_not_kept(world, tmp
     for ours, whole in (
         (chunked.logprobs, every[range(len(tokens)), tokens]),
         (chunked.entropy, -(every.exp() * every).sum(-1)),
-        (chunked.end_logits, distribution.end_logits(logits[levels > 0])),
+        (chunked.end_logits, distribution.end_logits(logits[levels > 0], levels[levels > 0])),
     ):
         assert torch.allclose(ours, whole, atol=1e-5)
         weights = torch.randn_like(whole)

@@ -40,9 +40,8 @@ def load_parts(inputs: Inputs, engine: Engine, note: Callable[[str], None], *, t
             f"{module.vocabulary_size} embeddings. Save the model with the tokenizer it was trained with."
         )
     ends = end_token_ids(module, tokenizer, config.generation.stop_tokens)
-    vocabulary = Vocabulary(
-        tokenizer, module.vocabulary_size, ends, config.generation.end_markers, engine.device
-    )
+    markers, stops = config.generation.end_markers, config.generation.stop_strings
+    vocabulary = Vocabulary(tokenizer, module.vocabulary_size, ends, markers, engine.device, stops)
     actor: Placed
     if trainable:
         make_trainable(module, config.actor)
