@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_serializer, model_validator
 
-from rlhf.config.section import Location, Section
+from rlhf.config.section import Location, NamesModel
 
 
-class RewardSource(Section):
+class RewardSource(NamesModel):
     model: Location | None = None
     """A reward model: sequence classification, a LoRA adapter of one, or a DeepSpeed-Chat checkpoint."""
     function: str | Callable[..., Any] | None = None

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from rlhf.config.data import DataConfig, PretrainConfig
 from rlhf.config.groups import GroupConfig
 from rlhf.config.reward import RewardConfig
-from rlhf.config.section import Location, Section
+from rlhf.config.section import Location, NamesModel, Section
 
 FULL_LEARNING_RATE = 1e-5
 LORA_LEARNING_RATE = 2e-4
@@ -24,6 +24,8 @@ class LearnerConfig(Section):
     """AdamW's decay, on matrices only."""
     lora_rank: int = Field(default=0, ge=0)
     """Train LoRA adapters of this rank; 0 trains every weight."""
+    lora_alpha: float | None = Field(default=None, gt=0)
+    """The adapters' change is multiplied by this over the rank. Default: the rank."""
     lora_modules: str | None = None
     """Adapt only the linear layers whose name contains this text. Default: all but the output head."""
     zero_stage: int = Field(default=0, ge=0, le=3)
@@ -34,7 +36,7 @@ class LearnerConfig(Section):
     """Keep the optimizer in host memory (ZeRO stages 1 to 3)."""
 
 
-class ActorConfig(LearnerConfig):
+class ActorConfig(NamesModel, LearnerConfig):
     model: Location
     """A causal language model, or a LoRA adapter of one."""
     ema: bool = False
@@ -45,7 +47,7 @@ class ActorConfig(LearnerConfig):
     """Tokens that fine-tuning added but the saved tokenizer lacks."""
 
 
-class CriticConfig(LearnerConfig):
+class CriticConfig(NamesModel, LearnerConfig):
     model: Location | None = None
     """Default: the reward model if it is causal and has the actor's vocabulary, else the actor's trunk."""
     lora_rank: int = Field(default=0, ge=0)
@@ -59,7 +61,7 @@ class CriticConfig(LearnerConfig):
         return {key: value for key, value in given.items() if (key, value) != ("lora_rank", None)}
 
 
-class ReferenceConfig(Section):
+class ReferenceConfig(NamesModel):
     model: Location | None = None
     """Default: the actor as loaded."""
     offload: bool = False
@@ -200,6 +202,8 @@ class Config(Section):
     """Decides the prompt order, the samples and new weights."""
     algorithm: Literal["ppo", "grpo", "rloo"] = "ppo"
     """[`grpo` and `rloo`](algorithms.md) compare several answers to each prompt, and load no critic."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model, for every model of the run."""
     actor: ActorConfig
     critic: CriticConfig = Field(default_factory=CriticConfig)
     reference: ReferenceConfig = Field(default_factory=ReferenceConfig)

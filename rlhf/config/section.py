@@ -2,7 +2,8 @@
 
 import difflib
 import os
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -32,3 +33,18 @@ class Section(BaseModel):
                 nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0)
                 raise ValueError(f"unknown key '{key}'; did you mean '{TRL_KEYS.get(key, nearest[0])}'?")
         return given
+
+
+class NamesModel(Section):
+    revision: str | None = Field(default=None, exclude=True)
+    """The branch, tag or commit of a hub model. The same as `model: NAME@REVISION`."""
+
+    @model_validator(mode="after")
+    def _revision_joins_the_name(self) -> Self:
+        """So that one text names a model everywhere, and a resumed run is held to it."""
+        if self.revision:
+            model = vars(self)["model"]
+            if not model or Path(model).exists():
+                raise ValueError("revision needs a hub id under model; remove it")
+            vars(self)["model"] = f"{model.partition('@')[0]}@{self.revision}"
+        return self

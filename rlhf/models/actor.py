@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -16,8 +17,9 @@ from rlhf.models.lora import add_adapters
 
 
 class LanguageModel(SpanModel):
-    def __init__(self, transformer: Any) -> None:
+    def __init__(self, transformer: Any, location: str | None = None) -> None:
         super().__init__(transformer)
+        self.location = location
         self.vocabulary_size: int = transformer.get_output_embeddings().weight.shape[0]
         arguments = inspect.signature(transformer.forward).parameters
         self._can_skip_logits = "logits_to_keep" in arguments
@@ -38,7 +40,7 @@ class LanguageModel(SpanModel):
 
 
 def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
-    model = LanguageModel(load_transformer(AutoModelForCausalLM, location, options)).eval()
+    model = LanguageModel(load_transformer(AutoModelForCausalLM, location, options), location).eval()
     model.load_in_fp32 = lambda: load_language_model(location, LoadOptions())
     return model
 
@@ -48,6 +50,21 @@ def make_trainable(model: SpanModel, settings: LearnerConfig) -> None:
         add_adapters(model.transformer, settings)
     if settings.gradient_checkpointing:
         recompute_layers(model.transformer)
+
+
+def pin_long_rope(model: SpanModel, longest: int) -> int | None:
+    """If sequences may cross LongRoPE's original length, keep to its long factors, and return that length.
+
+    transformers switches by the longest sequence in a pass, so sampling and training would not agree.
+    """
+    crossed = None
+    for layer in model.modules():
+        if getattr(layer, "rope_type", None) == "longrope":
+            rotary: Any = layer
+            if longest > (original := rotary.config.rope_parameters["original_max_position_embeddings"]):
+                rotary(rotary.inv_freq, torch.tensor([[original]], device=rotary.inv_freq.device))
+                rotary.rope_type, crossed = "default", original
+    return crossed
 
 
 def end_token_ids(model: LanguageModel, tokenizer: Any, stop_tokens: list[int | str]) -> set[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf.config import Config
 from rlhf.core.errors import InputError
@@ -66,7 +66,9 @@ def _load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool
         if model is None:
             raise InputError(f"critic.model '{start}' is not a causal model. Leave critic.model out.")
         return (model, True) if len(model.head.weight) == 1 else (_with_new_head(model.transformer), False)
-    trunk_class = AutoModelForCausalLM if files.adapter_base(start) else AutoModel
+    trunk_class = (
+        AutoModelForCausalLM if files.adapter_base(start) else files.trunk_class(files.read_config(start))
+    )
     return _with_new_head(load_transformer(trunk_class, start, options).base_model), False
 
 
@@ -80,7 +82,9 @@ def _has_value_head(location: str) -> bool:
     if found is not Format.CLASSIFIER:
         return found is not Format.NO_HEAD
     with files.loading(location), torch.device("meta"):
-        return value.is_causal(AutoModelForSequenceClassification.from_config(files.read_config(location)))
+        return value.is_causal(
+            files.from_config(AutoModelForSequenceClassification, files.read_config(location))
+        )
 
 
 def _reads_actor_tokens(location: str, config: Config) -> bool:

@@ -3,16 +3,53 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 
 from rlhf.core.errors import InputError, first_line
+
+trust_remote_code = ContextVar("trust_remote_code", default=False)
+"""A command sets this from its config, before it opens any model."""
+
+
+def source(location: str) -> dict[str, Any]:
+    """For `from_pretrained`. Left to itself, transformers would stop to ask whether to run a model's code."""
+    name, revision = name_and_revision(location)
+    trusted = trust_remote_code.get()
+    return {"pretrained_model_name_or_path": name, "revision": revision, "trust_remote_code": trusted}
+
+
+def name_and_revision(location: str) -> tuple[str, str | None]:
+    name, _, revision = location.partition("@")
+    return (name, revision) if revision and not Path(location).exists() else (location, None)
+
+
+def runs_own_code(config: Any) -> bool:
+    return trust_remote_code.get() and bool(getattr(config, "auto_map", None))
+
+
+def trunk_class(config: Any) -> Any:
+    """What to load for a model's `base_model`. A model's own code may offer it only under a head."""
+    offered = config.auto_map if runs_own_code(config) else {}
+    classes = (AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification)
+    return next((auto_class for auto_class in classes if auto_class.__name__ in offered), AutoModel)
+
+
+def from_config(auto_class: Any, config: Any, **settings: Any) -> Any:
+    return auto_class.from_config(config, trust_remote_code=trust_remote_code.get(), **settings)
 
 
 @contextmanager
@@ -23,10 +60,19 @@ def loading(location: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
+        _name_untrusted_code(location, error)
         raise InputError(
             f"Cannot load the model '{location}': {first_line(error).rstrip('.')}. Give a hub id "
             "that you can reach, or a complete folder written by save_pretrained."
         ) from error
+
+
+def _name_untrusted_code(location: str, error: Exception) -> None:
+    if "trust_remote_code" in str(error) and not trust_remote_code.get():
+        raise InputError(
+            f"'{location}' comes with Python code of its own, which loading it would run. If you have read "
+            "that code and trust it, set trust_remote_code: true."
+        ) from None
 
 
 def find(location: str, *names: str) -> Path | None:
@@ -42,10 +88,12 @@ def find(location: str, *names: str) -> Path | None:
     return None
 
 
-def _download(repository: str, name: str) -> Path | None:
+def _download(location: str, name: str) -> Path | None:
+    repository, revision = name_and_revision(location)
     path = cached_file(
         repository,
         name,
+        revision=revision,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
@@ -68,7 +116,7 @@ def adapter_base(location: str) -> str | None:
 
 def read_config(location: str) -> Any:
     with loading(location):
-        return AutoConfig.from_pretrained(adapter_base(location) or location)
+        return AutoConfig.from_pretrained(**source(adapter_base(location) or location))
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -96,13 +144,14 @@ def load_tokenizer(location: str, special_tokens: list[str] | None = None) -> An
     """A folder with no complete tokenizer borrows its base model's, or the one `_name_or_path` names."""
     candidates = [location]
     complete = find(location, "tokenizer_config.json", "tokenizer.json")
-    if not complete and (source := _source(location)):
-        candidates.insert(0, source)
+    if not complete and (origin := _origin(location)):
+        candidates.insert(0, origin)
     for candidate in candidates:
         try:
             settings = _bare_vocabulary_settings(location) if candidate == location and not complete else {}
-            tokenizer = AutoTokenizer.from_pretrained(candidate, **settings)
-        except Exception:  # the next candidate may do
+            tokenizer = AutoTokenizer.from_pretrained(**source(candidate), **settings)
+        except Exception as error:  # the next candidate may do
+            _name_untrusted_code(candidate, error)
             continue
         # From a config alone, transformers builds a tokenizer that knows only its special tokens.
         if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
@@ -125,7 +174,7 @@ def _bare_vocabulary_settings(location: str) -> dict[str, Any]:
     return {**named, "unk_token": named["eos_token"], "add_bos_token": True}
 
 
-def _source(location: str) -> str | None:
+def _origin(location: str) -> str | None:
     path = find(location, "config.json")
     with loading(location):
         return adapter_base(location) or (

@@ -49,16 +49,19 @@ def from_pretrained(
             "below compute capability 7.5 (a V100 has 7.0), and cannot be trained or merged on any card. "
             "Use the 16-bit checkpoint, with actor.lora_rank to save memory."
         )
-    attention = {"attn_implementation": PACKED} if options.fast_path and supports_packing(config) else {}
+    packs = options.fast_path and supports_packing(config) and not files.runs_own_code(config)
+    source = files.source(location)
+    if state_dict is not None:
+        source = {"pretrained_model_name_or_path": None, "state_dict": state_dict}
     with files.loading(location):
         model, report = model_class.from_pretrained(
-            location if state_dict is None else None,
+            source.pop("pretrained_model_name_or_path"),
             config=config,
             dtype=options.dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **attention,
-            **({} if state_dict is None else {"state_dict": state_dict}),
+            **source,
+            **({"attn_implementation": PACKED} if packs else {}),
         )
     refuse(location, "lacks the weights", set(report["missing_keys"]) - set(supplied))
     refuse(
@@ -99,7 +102,8 @@ def _load_adapted(auto_class: Any, location: str, base: str, options: LoadOption
         raise InputError(f"Cannot load the adapter '{location}' on its base: {error}") from error
     with files.loading(location), warnings.catch_warnings(action="ignore"):
         _make_room_for_added_tokens(model, location, saved)
-        adapted = PeftModel.from_pretrained(model, location, torch_device="cpu")
+        name, revision = files.name_and_revision(location)
+        adapted = PeftModel.from_pretrained(model, name, revision=revision, torch_device="cpu")
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         refuse(location, "lacks the weights", set(expected) - set(saved))
         return adapted.merge_and_unload().requires_grad_(True).eval()

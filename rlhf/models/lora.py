@@ -28,7 +28,8 @@ def add_adapters(model: Any, settings: LearnerConfig) -> None:
             f"lora_modules '{settings.lora_modules}' is in no linear layer's name. "
             f"This model's are like '{linear[-1]}'."
         )
-    config = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_rank, target_modules=targets)
+    alpha = settings.lora_alpha or settings.lora_rank
+    config = LoraConfig(r=settings.lora_rank, lora_alpha=alpha, target_modules=targets)
     with warnings.catch_warnings(action="ignore"):  # peft announces that it has noticed Conv1D
         inject_adapter_in_model(config, model)
     model.eval()

@@ -12,7 +12,7 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from rlhf.config import Config
 from rlhf.config.schema import LearnerConfig
@@ -58,10 +58,11 @@ class _Model:
 
     def build(self, dtype: torch.dtype, fast_path: bool = False) -> Any:
         shape = files.read_config(self.location)
-        attention = {"attn_implementation": PACKED} if fast_path and supports_packing(shape) else {}
+        packs = fast_path and supports_packing(shape) and not files.runs_own_code(shape)
+        attention = {"attn_implementation": PACKED} if packs else {}
         with files.loading(self.location), torch.device("meta"):
-            auto_class: Any = AutoModelForCausalLM if self.has_logits else AutoModel
-            module = auto_class.from_config(shape, dtype=dtype, **attention).eval()
+            auto_class: Any = AutoModelForCausalLM if self.has_logits else files.trunk_class(shape)
+            module = files.from_config(auto_class, shape, dtype=dtype, **attention).eval()
             if self.lora_rank:
                 add_adapters(module, LearnerConfig(lora_rank=self.lora_rank, lora_modules=self.lora_modules))
         return module

@@ -17,6 +17,7 @@ from rlhf.models.lora import merge_adapters
 from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.storage import replacing_folder
+from rlhf.runs.surroundings import restore_surroundings
 
 
 def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
@@ -42,6 +43,8 @@ def _write(module: Any, tensors: dict[str, Tensor], vocabulary: Vocabulary, fold
         vocabulary.tokenizer.save_pretrained(draft)
         if head := _under("head.", tensors):
             save_file(head, draft / HEAD_FILE)
+        if location := getattr(module, "location", None):
+            restore_surroundings(location, transformer, draft)
         # save_pretrained records the compute type, which would round these weights on loading.
         _amend(draft / "config.json", dtype="float32")
         if len(vocabulary.end_ids) > 1 and (draft / "generation_config.json").exists():

@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(config: Config, note: Callable[[str], None]) -> Inputs:
+    files.trust_remote_code.set(config.trust_remote_code)
     check_trackers(config.log)
     check_sources(config.data)
     if unused := unused_settings(config):

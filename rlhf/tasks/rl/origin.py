@@ -8,7 +8,12 @@ from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Learner, Placed
 from rlhf.tasks.rl.parts import Parts
 
-_UNRECORDED = {"algorithm": "ppo", "data.whole_rows": False}
+_UNRECORDED = {
+    "algorithm": "ppo",
+    "data.whole_rows": False,
+    "actor.lora_alpha": None,
+    "critic.lora_alpha": None,
+}
 """What a run had whose checkpoints are older than these settings."""
 
 
@@ -46,7 +51,7 @@ def of_settings(config: Config) -> dict[str, Any]:
         **{
             f"{owner}.{key}": getattr(settings, key)
             for owner, settings in config.learners.items()
-            for key in ("model", "lora_rank", "lora_modules")
+            for key in ("model", "lora_rank", "lora_alpha", "lora_modules")
         },
     }
 

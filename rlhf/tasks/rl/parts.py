@@ -8,7 +8,7 @@ import torch
 from rlhf.core.errors import InputError
 from rlhf.engine.base import Engine, Placed
 from rlhf.loop.schedule import total_steps
-from rlhf.models.actor import end_token_ids, load_language_model, make_trainable
+from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
 from rlhf.models.loading import learner_options
 from rlhf.models.reference import load_reference
 from rlhf.rewards.total import Reward
@@ -48,6 +48,9 @@ def load_parts(inputs: Inputs, engine: Engine, note: Callable[[str], None], *, t
         actor = engine.learner(module, config.actor, config.actor.ema_decay if config.actor.ema else None)
     else:
         actor = engine.frozen(module, shard=False, offload=False)
-    return Parts(
-        actor, Sampler(config, engine.ranks, vocabulary, load_reference(config, engine, actor)), reward
-    )
+    reference = load_reference(config, engine, actor)
+    longest = prompts.longest + config.generation.max_answer_tokens - 1
+    if crossed := pin_long_rope(module, longest):
+        note(f"Sequences may pass {crossed} tokens, so LongRoPE's long factors are used for all of them.")
+    pin_long_rope(reference.module, longest)
+    return Parts(actor, Sampler(config, engine.ranks, vocabulary, reference), reward)
