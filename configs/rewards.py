@@ -1,4 +1,4 @@
-"""The reward function of chat-135m.yaml."""
+"""The reward functions of chat-135m.yaml and grpo-135m.yaml."""
 
 ENOUGH_WORDS = 20
 
@@ -11,3 +11,8 @@ def complete_answer(completions: list[str], **unused: object) -> list[float]:
         ends_cleanly = answer.rstrip().rstrip("\"')").endswith((".", "!", "?"))
         scores.append(substance * (1 + ends_cleanly))
     return scores
+
+
+def names_the_owner(completions: list[str], owner: list[str], **unused: object) -> list[float]:
+    """1 for the right name and nothing else, so the mean reward is the accuracy."""
+    return [float(answer.strip() == name) for answer, name in zip(completions, owner, strict=True)]
