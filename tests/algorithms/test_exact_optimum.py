@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, PreT
 
 import rlhf
 
-ALGORITHMS = {"ppo": {}}
+ALGORITHMS = {"ppo": {}, "grpo": {"algorithm": "grpo"}, "rloo": {"algorithm": "rloo"}}
 """The sections of the config that each one needs."""
 
 BETA = 0.5

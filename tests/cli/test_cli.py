@@ -122,7 +122,7 @@ def test_a_key_set_twice_is_refused_with_its_line(tmp_path):
     assert "line 2: 'train' is set twice" in invoke("train", tmp_path / "c.yaml").stderr
 
 
-@pytest.mark.parametrize("name", ["quickstart", "chat-135m"])
+@pytest.mark.parametrize("name", ["quickstart", "chat-135m", "grpo-135m"])
 def test_shipped_configs_find_their_files_from_any_folder(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     assert load_config(ROOT / "configs" / f"{name}.yaml").data.path.startswith(str(ROOT.resolve()))

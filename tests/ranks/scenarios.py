@@ -45,6 +45,17 @@ STILL = (
     "reward.calibrate=false",
 )
 LORA = ("actor.lora_rank=4", "critic.lora_rank=4")
+GROUPS = (
+    "algorithm=grpo",
+    "group.size=3",
+    "group.redraws=1",
+    "train.batch_size=9",
+    "train.steps=2",
+    "ppo.minibatches=2",
+    "reward.cutoff_penalty=0",
+    function("one_in_three"),
+)
+"""Every group lies on both ranks, and one that is replaced may move a row to the other rank."""
 SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
 
 
@@ -101,6 +112,7 @@ def scenarios(world, out):
         lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(3, 1), "train.fast_path=false")),
     )
     yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
+    yield "groups", lambda name: rlhf.train(config(name, *GROUPS, "actor.zero_stage=3"))
     yield "bf16", lambda name: rlhf.train(config(name, *stages(3, 0), "train.dtype=bf16"))
     for actor, critic in ((1, 2), (3, 3)):
         yield f"still{actor}", lambda name, b=(actor, critic): rlhf.train(config(name, *STILL, *stages(*b)))

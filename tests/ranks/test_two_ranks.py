@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import rlhf
 from tests.helpers import ROOT, config_file, configure, decisions, function, rows, run, train_with, weight_gap
-from tests.ranks.scenarios import LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at, stages
+from tests.ranks.scenarios import GROUPS, LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at, stages
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -69,6 +69,14 @@ def test_lora_recomputation_offload_and_pretraining_match_the_plain_engine(world
     rlhf.train(configure(world, out / "lean_plain", *SMALL, *LEAN, *pretraining(world)))
     assert weight_gap(out / "lean" / "actor", world / "actor") > 1e-4
     assert_same_weights(out / "lean", out / "lean_plain", 1e-5)
+
+
+def test_groups_split_across_ranks_match_the_plain_engine(world, out):
+    plain = rlhf.train(configure(world, out / "groups_plain", *SMALL, *GROUPS)).output_dir
+    assert any(row["replaced_group_share"] for row in rows(plain))
+    assert rows(out / "groups") == [pytest.approx(row, abs=1e-4) for row in rows(plain)]
+    assert weight_gap(plain / "actor", world / "actor") > 1e-4
+    assert_same_weights(out / "groups", plain, 2e-5, ("actor",))
 
 
 def test_bf16_trains_and_exports_fp32(out):
