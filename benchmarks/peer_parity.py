@@ -1,4 +1,4 @@
-"""Advantages, loss and gradients beside TRL's and verl's, on one fixed batch: python -m benchmarks.peer_parity
+"""Advantages, loss and gradients beside TRL's and verl's, on a fixed batch: python -m benchmarks.peer_parity
 
 Needs trl and verl, in an environment of their own: docs/algorithms.md says how to make one.
 
@@ -11,7 +11,7 @@ import copy
 import json
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,12 +51,12 @@ class Case:
 KL_IN_LOSS = f"group.scale=group group.kl_in=loss kl.coefficient={BETA}"
 RLOO = f"algorithm=rloo kl.coefficient={BETA}"
 CASES = [
-    Case("our GRPO, no KL", "", {"scale_rewards": "batch"}),
+    Case("the batch's deviation", "group.scale=batch", {"scale_rewards": "batch"}),
     Case("TRL's defaults", "group.scale=group", {}, {}),
-    Case("no division", "group.scale=none", {"scale_rewards": "none"}, {"divide": False}),
+    Case("our GRPO, no KL", "", {"scale_rewards": "none"}, {"divide": False}),
     Case(
         "Dr. GRPO",
-        "group.scale=none group.average=constant",
+        "group.average=constant",
         {"scale_rewards": "none", "loss_type": "dr_grpo"},
         {"divide": False, "average": "seq-mean-token-sum-norm"},
     ),
@@ -74,7 +74,7 @@ CASES = [
         {"beta": BETA, "use_bias_correction_kl": False, "loss_type": "grpo"},
         {"kl_in_loss": BETA, "average": "seq-mean-token-mean"},
     ),
-    Case("KL in the reward", f"group.scale=none kl.coefficient={BETA}", None, {"divide": False, "kl": BETA}),
+    Case("KL in the reward", f"kl.coefficient={BETA}", None, {"divide": False, "kl": BETA}),
     Case("TRL's RLOO", f"{RLOO} group.average=sum", {"beta": BETA}),
     Case("verl's RLOO", f"{RLOO} group.ratio=token", None, {"rloo": True, "kl": BETA}),
 ]
@@ -86,12 +86,9 @@ class Figures(NamedTuple):
     gradients: Tensor
 
 
-@dataclass
 class World:
-    folder: Path
-    models: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.models = folder, dict[str, Any]()
         torch.manual_seed(0)
         tokenizer = tiny.train_tokenizer(PROMPTS, 270)
         model = tiny.new_opt(tokenizer, width=32, context=32).eval()
@@ -118,7 +115,11 @@ def ours(world: World, case: Case) -> tuple[Figures, Rollout, float]:
         "reference": {"model": world.folder / "reference"},
         "reward": {"function": lambda completions: [0.0] * len(completions)},
         "data": {"path": world.folder / "prompts.txt", "held_out": 0},
-        "generation": {"max_answer_tokens": LONGEST, "min_answer_tokens": 0, "stop_tokens": world.stop_tokens},
+        "generation": {
+            "max_answer_tokens": LONGEST,
+            "min_answer_tokens": 0,
+            "stop_tokens": world.stop_tokens,
+        },
         "train": {"batch_size": ANSWERS, "micro_batch_tokens": 40},
         "group": {"size": GROUP},
         "kl": {"coefficient": 0},
@@ -144,7 +145,9 @@ def from_trl(world: World, case: Case, rollout: Rollout) -> Figures:
     import trl
 
     is_rloo = "rloo" in case.ours
-    trainer_class, settings = (trl.RLOOTrainer, trl.RLOOConfig) if is_rloo else (trl.GRPOTrainer, trl.GRPOConfig)
+    trainer_class, settings = (
+        (trl.RLOOTrainer, trl.RLOOConfig) if is_rloo else (trl.GRPOTrainer, trl.GRPOConfig)
+    )
     arguments = settings(
         output_dir=str(world.folder / "trl"),
         per_device_train_batch_size=ANSWERS,
@@ -168,7 +171,9 @@ def from_trl(world: World, case: Case, rollout: Rollout) -> Figures:
     )
     model, answers = trainer.model.train(), [answer.tokens for answer in rollout.answers]
     model.load_state_dict(world.models["sampler"].state_dict())
-    with patch.object(trainer, "_generate_single_turn", return_value=answers if is_rloo else (answers, None, None)):
+    with patch.object(
+        trainer, "_generate_single_turn", return_value=answers if is_rloo else (answers, None, None)
+    ):
         inputs = trainer._generate_and_score_completions(rows)
     model.load_state_dict(world.models["learner"].state_dict())
     trainer.current_gradient_accumulation_steps = 1

@@ -16,7 +16,7 @@ from torch import Tensor
 from rlhf.algorithms import losses
 from rlhf.algorithms.base import Experience, Minibatch, PolicyLoss, ScoredBatch
 from rlhf.config import Config
-from rlhf.config.groups import Ratio, Scale
+from rlhf.config.groups import Ratio
 from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Engine, Learner
 from rlhf.rollout.answer import Answer
@@ -35,12 +35,10 @@ def _deviation(values: Sequence[float]) -> float:
 
 
 class GroupAlgorithm(ABC):
-    default_scale: Scale
     default_ratio: Ratio
 
     def __init__(self, config: Config, engine: Engine, actor: Learner) -> None:
         self._config, self._settings = config, config.group
-        self._scale = config.group.scale or self.default_scale
         self._ratio = config.group.ratio or self.default_ratio
         self.learners: dict[str, Learner] = {}
         self.states: dict[str, Stateful] = {}
@@ -69,13 +67,13 @@ class GroupAlgorithm(ABC):
                 return 1.0
             return _deviation([returns[row] for row in rows]) + _ADDED_TO_DEVIATION
 
-        shared = divisor(list(returns)) if self._scale == "batch" else 1.0
+        shared = divisor(list(returns)) if self._settings.scale == "batch" else 1.0
         advantages = dict.fromkeys(returns, 0.0)
         for rows in in_groups(returns, self._settings.size):
             # Measured from the first, equal returns give exactly 0. Adam would blow up a rounding error.
             relative = [returns[row] - returns[rows[0]] for row in rows]
             if any(relative):
-                scale = divisor(rows) if self._scale == "group" else shared
+                scale = divisor(rows) if self._settings.scale == "group" else shared
                 advantages |= {row: a / scale for row, a in zip(rows, self.compare(relative), strict=True)}
         return advantages
 

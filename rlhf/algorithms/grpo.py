@@ -1,4 +1,8 @@
-"""GRPO (Shao et al., 2024): an answer's baseline is its group's mean, and each token's ratio is clipped."""
+"""GRPO (Shao et al., 2024): an answer's baseline is its group's mean, and each token's ratio is clipped.
+
+Returns are already divided by the deviation of the reference's scores. The paper divides by the group's own,
+which prefers a sure reward to a larger expected one: that is `group.scale: group`.
+"""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -7,9 +11,6 @@ from rlhf.algorithms.groups import GroupAlgorithm
 
 
 class GRPO(GroupAlgorithm):
-    # One divisor for all changes only the length of the step. The paper's, one for each group, also changes
-    # its direction: it weights prompts unequally, and prefers a sure reward to a larger expected one.
-    default_scale = "batch"
     default_ratio = "token"
 
     @staticmethod

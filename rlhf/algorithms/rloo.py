@@ -6,7 +6,6 @@ from rlhf.algorithms.groups import GroupAlgorithm
 
 
 class RLOO(GroupAlgorithm):
-    default_scale = "none"
     default_ratio = "product"
 
     @staticmethod

@@ -6,7 +6,6 @@ from pydantic import Field
 
 from rlhf.config.section import Section
 
-Scale = Literal["batch", "group", "none"]
 Ratio = Literal["token", "sequence", "product"]
 Average = Literal["token", "answer", "constant", "sum"]
 
@@ -14,9 +13,9 @@ Average = Literal["token", "answer", "constant", "sum"]
 class GroupConfig(Section):
     size: int = Field(default=8, ge=2)
     """Answers to each prompt, under `grpo` and `rloo`. `train.batch_size` still counts answers."""
-    scale: Scale | None = None
-    """Divide advantages by the deviation of the `batch`, of their `group`, or by `none`.
-    Default: `batch` for GRPO, `none` for RLOO."""
+    scale: Literal["none", "group", "batch"] = "none"
+    """Advantages are in σ. `group` and `batch` divide them again, by the deviation of what was just sampled,
+    which [changes the objective](algorithms.md#one-objective)."""
     average: Average = "token"
     """The loss is a mean over each `token` of the batch; or a mean over answers of their own mean
     (`answer`), their `sum`, or their sum over `generation.max_answer_tokens` (`constant`)."""

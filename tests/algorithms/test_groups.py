@@ -35,14 +35,14 @@ def algorithm(*overrides):
     return ALGORITHMS[chosen.algorithm](chosen, None, None)
 
 
-def advantages(signals, *overrides, kl=(0,) * 16, price=0.0):
+def advantages(signals, *overrides, kl=(0,) * 6, price=0.0):
     scored = {row: signal for row, signal in enumerate(signals) if math.isfinite(signal)}
     return list(algorithm(*overrides).advantages(scored, kl, price).values())
 
 
 def loss_and_gradient(*overrides, ratios=(1, 1, 1, 1), price=0.0):
     """Two answers, of one token and of three, with advantages 1 and -1. The reference is half as likely."""
-    method = algorithm("group.size=2", "group.scale=none", "generation.max_answer_tokens=5", *overrides)
+    method = algorithm("group.size=2", "generation.max_answer_tokens=5", *overrides)
     items = [Experience(SimpleNamespace(logprobs=torch.full((n,), -1.0)), 0.0) for n in (1, 3)]
     for item in items:
         item.reference = SimpleNamespace(logprobs=item.answer.logprobs - math.log(2))
@@ -56,9 +56,9 @@ def loss_and_gradient(*overrides, ratios=(1, 1, 1, 1), price=0.0):
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        (["group.scale=none"], [-1, 0, 1, -2, -2, 4]),
+        ([], [-1, 0, 1, -2, -2, 4]),
         (["group.scale=group"], [-1, 0, 1, *(a / 12**0.5 for a in (-2, -2, 4))]),
-        ([], [a / 5.2**0.5 for a in (-1, 0, 1, -2, -2, 4)]),
+        (["group.scale=batch"], [a / 5.2**0.5 for a in (-1, 0, 1, -2, -2, 4)]),
         (["algorithm=rloo"], [-1.5, 0, 1.5, -3, -3, 6]),
     ],
 )
@@ -77,7 +77,9 @@ def test_a_prompts_offset_changes_no_sign_and_a_groups_advantages_sum_to_zero(na
     chosen = f"algorithm={name}", f"group.scale={scale}"
     found = advantages(signals, *chosen)
     assert [sum(found[:3]), sum(found[3:])] == pytest.approx([0, 0], abs=1e-9)
-    shifted = advantages([signal - 11.5 * (scale == "batch" or row < 3) for row, signal in enumerate(signals)], *chosen)
+    shifted = advantages(
+        [signal - 11.5 * (scale == "batch" or row < 3) for row, signal in enumerate(signals)], *chosen
+    )
     assert shifted == pytest.approx(found, abs=1e-9)
 
 
@@ -99,18 +101,19 @@ def test_equal_rewards_feel_the_kl_in_proportion_to_its_coefficient(scale):
 
 
 def test_the_default_follows_the_expected_reward_where_a_groups_deviation_does_not():
-    """A gamble that pays 10 one time in five is worth twice a sure 1. Eight groups hold one of each."""
+    """A gamble that pays 10 one time in five is worth twice a sure 1. Three groups hold one of each."""
 
     def pull_to_the_gamble(*overrides):
-        outcomes = itertools.product([(0.8, 0.0), (0.2, 10.0)], repeat=8)
+        outcomes = itertools.product([(0.8, 0.0), (0.2, 10.0)], repeat=3)
         return sum(
             math.prod(chance for chance, _ in drawn)
             * sum(advantages([r for _, paid in drawn for r in (paid, 1.0)], "group.size=2", *overrides)[::2])
             for drawn in outcomes
         )
 
-    assert pull_to_the_gamble("algorithm=rloo") == pytest.approx(8 * (2 - 1))
-    assert pull_to_the_gamble("group.scale=group") < 0 < pull_to_the_gamble()
+    assert pull_to_the_gamble("algorithm=rloo") == pytest.approx(3 * (2 - 1))
+    assert pull_to_the_gamble() == pytest.approx(3 * (2 - 1) / 2)
+    assert pull_to_the_gamble("group.scale=group") < pull_to_the_gamble("group.scale=batch") < 0
 
 
 @pytest.mark.parametrize(
@@ -172,7 +175,9 @@ def test_flat_groups_are_replaced_and_every_answer_stays_on_its_rank(size):
 
 def test_a_fault_in_a_redraw_is_the_steps_fault():
     batches = iter([drawn("b", [NAN] * 3, Ranks(), "logits of the actor"), drawn("c", [1, 2, 3], Ranks())])
-    assert replace_flat_groups(drawn("a", [1] * 3, Ranks()), batches, 3).rollout.fault == "logits of the actor"
+    assert (
+        replace_flat_groups(drawn("a", [1] * 3, Ranks()), batches, 3).rollout.fault == "logits of the actor"
+    )
 
 
 def test_no_two_draws_share_random_numbers():
