@@ -14,6 +14,7 @@ from rlhf.data.rows import Notes, Row
 _ROWS_TO_RECOGNISE = 100
 _PREFILLING_NAMES = ("prompt", "prompts")
 """Under any other name, a closing assistant turn is an old answer."""
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _COMPANIONS = ("system", "history", "tools", "documents", "chat_template_kwargs")
 _PARTLY_READ = (
     "Read only the prompt's own text in {rows} holding more for a chat template: data.whole_rows is false, "
@@ -86,6 +87,8 @@ class _Layout:
             value = cells.unpacked(value)
         if isinstance(value, list):
             messages = self._without_old_answer(cells.as_messages(value, self._place), name)
+            for role in dict.fromkeys(m["role"] for m in messages if m["role"] not in _USUAL_ROLES):
+                self._notes.count(f"Kept in {{rows}} the unusual role {role[:20]!r}", self._place)
             return self._with_system(messages) if is_recognised else messages
         if cells.looks_like_conversation(value):
             self._notes.count("Read as plain text {rows} starting like a list of chat messages", self._place)
@@ -103,7 +106,7 @@ class _Layout:
 
     def options(self) -> dict[str, Any]:
         """For the chat template."""
-        options = {}
+        options: dict[str, Any] = {}
         for name in ("tools", "documents"):
             if name in self.left and (listed := cells.as_tools(self.left[name])) is not None:
                 options |= {name: listed} if listed else {}

@@ -1,5 +1,6 @@
 """A tokenizer's chat template, and what can be learned about it by rendering a small conversation."""
 
+import os
 import re
 from functools import cached_property
 from typing import Any
@@ -60,7 +61,10 @@ class Template:
 
     @cached_property
     def _cue(self) -> str:
-        cue = _squeezed(self._between(_TURNS, "QUESTION", "ANSWER"))
+        """What follows a question, both where it has been answered and where it is about to be."""
+        answered = self._between(_TURNS, "QUESTION", "ANSWER")
+        asked = self._between(_TURNS[:1], "QUESTION", add_generation_prompt=True)
+        cue = os.path.commonprefix([_squeezed(answered), _squeezed(asked)])  # noqa: RUF071 (not paths)
         return cue if len(cue) > 3 else ""
 
     @cached_property
@@ -69,9 +73,9 @@ class Template:
         marker = _FIRST_MARKER.match(_squeezed(self._between(_TURNS, "", "QUESTION")).removeprefix(bos))
         return tuple(filter(None, [bos, marker and marker[0]]))
 
-    def _between(self, messages: list[Message], start: str, end: str = "") -> str:
+    def _between(self, messages: list[Message], start: str, end: str = "", **options: Any) -> str:
         try:
-            text = self.whole(messages, {})
+            text = self.whole(messages, options)
         except TemplateRefusal:
             return ""
         text = text.rpartition(end)[0] if end else text

@@ -8,8 +8,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlhf.config import with_overrides
+from rlhf.config import Config, with_overrides
 from rlhf.core.errors import InputError
+from rlhf.data.prompts import load_prompts
+from rlhf.tasks.rl import origin
 from tests.data.helpers import CHAT, PLAIN, byte_tokenizer, load, write_jsonl
 from tests.data.test_layouts import HELLO, HI, WHY, said
 
@@ -153,3 +155,28 @@ def test_shortening_counts_the_tools(read):
 def test_without_whole_rows_only_the_prompts_own_text_is_read(read):
     seen, loaded = read({"prompt": [HI | {"name": "Kim"}, HELLO], "tools": TOOLS}, whole_rows=False)
     assert seen == ASKED and "data.whole_rows is false" in loaded.notes[-1]
+
+
+ROWS_THAT_HOLD_MORE = [
+    {"prompt": "Why?", "system": "Be brief", "history": [["Hi", "Hello"]]},
+    {"instruction": "Add", "input": "1 2", "system": "Be brief"},
+    {"prompt": [HI | {"name": "Kim"}, HELLO], "tools": TOOLS},
+    {"prompt": "<|im_start|>user Hi"},
+    {"prompt": repr([HI])},
+]
+AS_RELEASE_A402854_READ_THEM = "c458bbe276d8000af6d4bc0845de76a530067c6454fd588e716a60eff4af7511"
+
+
+def test_a_run_that_began_before_whole_rows_resumes_on_the_prompts_that_it_had(tmp_path):
+    path = write_jsonl(tmp_path / "p.jsonl", ROWS_THAT_HOLD_MORE)
+    config = Config(actor={"model": "a"}, reward={"model": "r"}, data={"path": path, "held_out": 0})
+    stored = {"the prompts (data)": AS_RELEASE_A402854_READ_THEM}
+    resumed = origin.with_stored_defaults(config, stored)
+    assert load_prompts(resumed.data, CHAT, 0).fingerprint == AS_RELEASE_A402854_READ_THEM
+    assert load_prompts(config.data, CHAT, 0).fingerprint != AS_RELEASE_A402854_READ_THEM
+    with pytest.raises(InputError, match=r"data\.whole_rows changed from False to True"):
+        origin.refuse_changes(stored, origin.of_settings(config))
+
+
+def test_a_role_that_looks_mistyped_is_named(read):
+    assert "the unusual role 'usr'" in read({"messages": [said("usr", "Hi")]})[1].notes[0]
