@@ -116,7 +116,7 @@ def run(
     config = with_overrides(given, list(overrides))
     trainer = assemble(config, plain_engine(config)[0], Observer(), folder, resume=False)
     with closing(trainer.recorder):
-        result = finish(trainer, trainer.run(lambda: before_step(trainer)))
+        result = finish(trainer.supervisor, trainer.run(lambda: before_step(trainer)))
     reference = _reference_answers(world / actor)
     answers = sample_plainly(folder / "actor", reference.prompts, 48)
     shutil.rmtree(folder)

@@ -132,12 +132,12 @@ def time_our_steps(
 
     task.roll_out = noting_answers
     timings.watch(sampler, "generate", "generation")
-    timings.watch(task.parts.sampler, "_replay_reference", "reference")
+    timings.watch(task.parts.sampler, "replay_reference", "reference")
     timings.watch(task, "score", "reward")
     timings.watch(task.algorithm, "estimate", "critic")
     timings.watch(task.updater, "_actor_pass", "actor")
     timings.watch(Updates, "apply", "optimizers")
-    timings.watch(trainer.monitor, "review", "guards")
+    timings.watch(trainer.supervisor, "review", "guards")
     timings.watch(trainer.timeline, "save", "checkpoints")
     with closing(trainer.recorder):
         trainer.run(interrupted=lambda: bool(timings.lap()))

@@ -97,7 +97,9 @@ def train_with(config, before_step, resume=False, engine=None):
     """Calls `before_step(trainer, step)` ahead of each step, to inject a fault."""
     trainer = trainer_for(config, resume, engine)
     with closing(trainer.recorder):
-        return finish(trainer, trainer.run(lambda: bool(before_step(trainer, trainer.progress.step + 1))))
+        return finish(
+            trainer.supervisor, trainer.run(lambda: bool(before_step(trainer, trainer.progress.step + 1)))
+        )
 
 
 def ruin_a_weight(learner):

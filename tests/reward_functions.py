@@ -38,6 +38,10 @@ def silence(completions):
     return [-len(answer) for answer in completions]
 
 
+def letter_e(completions):
+    return [answer.count("e") / (1 + len(answer)) for answer in completions]
+
+
 def huge(completions):
     return [1e9 * score for score in kind_words(completions)]
 

@@ -71,7 +71,7 @@ def recovery(bench: Bench) -> Iterator[tuple[bool, str]]:
         return False
 
     with closing(trainer.recorder):
-        result = finish(trainer, trainer.run(interrupted=spoil))
+        result = finish(trainer.supervisor, trainer.run(interrupted=spoil))
     actions = [event.action for event in result.events]
     yield result.exit_code == 0 and "rollback" in actions, f"inf in a weight: {', '.join(actions)}"
 

@@ -100,6 +100,24 @@ def evaluate(
 
 
 @app.command()
+def audit(
+    model: str,
+    reference: Annotated[str, typer.Option(metavar="MODEL", help="The model that training started from.")],
+    data: Annotated[str, typer.Option(metavar="PATH", help="Prompts, best ones that it was not trained on.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge any model's answers against those of the model it started from."""
+
+    def work(observer: TerminalObserver) -> dict[str, Any]:
+        from rlhf.tasks.audit import audit as audit_model
+
+        return audit_model(model, reference, data, overrides or [], observer)
+
+    _exit(lambda: _examine(work, tables.print_audit, as_json))
+
+
+@app.command()
 def report(
     source: Annotated[Path, typer.Argument(metavar="RUN_DIR_OR_LOG")],
     html: Annotated[

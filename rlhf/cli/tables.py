@@ -12,6 +12,17 @@ from rich.text import Text
 from rlhf.report.terminal import printable
 
 _LONGEST_QUOTE = 300
+_MODELS = ("reference", "actor")
+_READINGS = (
+    ("Words", "words", ".1f"),
+    ("Empty", "empty_share", ".0%"),
+    ("Cut off", "cutoff_share", ".0%"),
+    ("Distinct words", "distinct_share", ".0%"),
+    ("Surprise, nats a token", "surprise", "+.2f"),
+    ("Relevance, nats", "relevance", ".1f"),
+    ("Greedy answers that loop", "greedy_loops", ".0%"),
+    ("Greedy answers that are the same", "greedy_same", ".0%"),
+)
 
 
 def quote(text: str) -> Text:
@@ -26,25 +37,39 @@ def print_evaluation(evaluation: dict[str, Any], console: Console) -> None:
     for example in evaluation["examples"]:
         examples.add_row(*(quote(example[key]) for key in ("prompt", "before", "after")))
     prompts = "held-out" if evaluation["held_out"] else "training"
-    figures = Table(
-        f"{evaluation['answers']} answers, {prompts} prompts, no floor", "Reference", "Actor", box=box.SIMPLE
-    )
-    for label, key, style in (
-        ("Reward", "reward", ".3f"),
-        ("Content tokens", "answer_tokens", ".1f"),
-        ("Empty", "empty_share", ".0%"),
-        ("Cut off", "cutoff_share", ".0%"),
-        ("Distinct words", "distinct_share", ".0%"),
-    ):
-        figures.add_row(label, *(format(evaluation[model][key], style) for model in ("reference", "actor")))
+    figures = Table(f"On {prompts} prompts", "Reference", "Actor", box=box.SIMPLE)
+    for label, scored in (("Reward", evaluation), ("Second opinion", evaluation["second_opinion"])):
+        if scored:
+            figures.add_row(label, *(f"{scored[model]['reward']:.3f}" for model in _MODELS))
+    _add_readings(figures, evaluation["judge"])
     low, high = evaluation["gain_interval"]
     gain = f"Gain {evaluation['gain']:+.2f}σ (95%: {low:+.2f} to {high:+.2f})"
     if not math.isfinite(evaluation["gain"]):
         gain = "The reference's scores have no spread to measure a gain in"
     console.print(figures, examples)
-    console.print(
-        Text(f"{gain}; win rate {evaluation['win_rate']:.0%}; KL {evaluation['kl']:.2f}"), soft_wrap=True
+    rest = (
+        f"win rate {evaluation['win_rate']:.0%}; KL {evaluation['kl']:.2f}; {evaluation['answers']} answers"
     )
+    console.print(Text(f"{gain}; {rest}"), soft_wrap=True)
+
+
+def print_audit(audit: dict[str, Any], console: Console) -> None:
+    if "actor" not in audit:  # its logits were not finite
+        return
+    figures = Table(f"{audit['answers']} answers", "Reference", "Model", box=box.SIMPLE)
+    _add_readings(figures, audit)
+    worst = Table("Prompt", "Answer", "Why", title="The worst answers", box=box.HORIZONTALS, show_lines=True)
+    for each in audit["worst"]:
+        worst.add_row(quote(each["prompt"]), quote(each["answer"]), f"{each['decoding']}: {each['why']}")
+    console.print(figures, worst)
+    for warning in audit["warnings"]:
+        console.print(Text(f"{warning['kind']} (a warning): {warning['message']}", "yellow"), soft_wrap=True)
+
+
+def _add_readings(table: Table, reading: dict[str, Any] | None) -> None:
+    if reading:
+        for label, key, style in _READINGS:
+            table.add_row(label, *(format(reading[model][key], style) for model in _MODELS))
 
 
 def _print_readings(checked: dict[str, Any], console: Console) -> None:

@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlhf.config.data import DataConfig, PretrainConfig
+from rlhf.config.goal import GoalConfig
 from rlhf.config.groups import GroupConfig
 from rlhf.config.reward import RewardConfig
 from rlhf.config.section import Location, NamesModel, Section
+from rlhf.core.findings import ADVICE, WARNINGS
 
 FULL_LEARNING_RATE = 1e-5
 LORA_LEARNING_RATE = 2e-4
@@ -73,7 +75,7 @@ class GenerationConfig(Section):
     """An answer is cut off here."""
     min_answer_tokens: int | None = Field(default=None, ge=0)
     """The floor, in content tokens. Default: a quarter of the reference's median length, but no more
-    than 8 or than its shortest usual answer."""
+    than 8 or than its shortest usual answer. With `goal.answer_words`, its lower end, up to 8."""
     temperature: float = Field(default=1.0, ge=0)
     """0 is greedy, which needs `guards.enabled: false`."""
     top_k: int = Field(default=0, ge=0)
@@ -151,11 +153,27 @@ class GuardsConfig(Section):
     enabled: bool = True
     """false: still measured and reported, never acted on."""
     probe_every: int = Field(default=50, ge=1)
-    """Steps between floor-free health probes. Checkpoints and suspicious steps get one too."""
+    """Steps between probes by the judge. Checkpoints, suspicious steps and a rise in KL get one too."""
     probe_answers: int = Field(default=64, ge=2)
-    """Answers in a probe, and in the reward's calibration."""
+    """Answers in the reward's calibration. A probe reads a half to four times as many."""
     max_rollbacks: int = Field(default=3, ge=0)
     """Rollbacks before the run stops."""
+    warn_only: list[str] = Field(default_factory=list)
+    """Kinds of finding that are reported and never acted on, as in `[mode_collapse]`."""
+
+    @field_validator("warn_only", mode="before")
+    @classmethod
+    def _known_kinds(cls, given: Any) -> Any:
+        kinds, choices = (
+            [given] if isinstance(given, str) else given or [],
+            sorted({*ADVICE, *WARNINGS} - {"non_finite"}),
+        )
+        for kind in kinds if isinstance(kinds, list) else ():
+            if kind not in choices:
+                raise ValueError(
+                    f"'{kind}' cannot be turned into a warning; choose from {', '.join(choices)}"
+                )
+        return kinds
 
 
 class CheckpointConfig(Section):
@@ -178,6 +196,14 @@ class EvalConfig(Section):
     """Steps between evaluations; 0 evaluates only at the end."""
     answers: int = Field(default=64, ge=0)
     """Answers to held-out prompts in an evaluation; 0 turns evaluation off."""
+    reward: RewardConfig | None = None
+    """A second opinion that is never trained on, with the keys of `reward`. Its peak is exported."""
+
+    @model_validator(mode="after")
+    def _second_opinion_needs_answers(self) -> Self:
+        if self.reward and not self.answers:
+            raise ValueError("eval.reward has nothing to score while eval.answers is 0; raise it")
+        return self
 
 
 class LogConfig(Section):
@@ -210,6 +236,7 @@ class Config(Section):
     reward: RewardConfig
     data: DataConfig
     pretrain: PretrainConfig = Field(default_factory=PretrainConfig)
+    goal: GoalConfig = Field(default_factory=GoalConfig)
     generation: GenerationConfig = Field(default_factory=GenerationConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     ppo: PPOConfig = Field(default_factory=PPOConfig)

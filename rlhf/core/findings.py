@@ -25,3 +25,44 @@ class Event:
     kind: Kind
     action: Action
     message: str
+
+
+ADVICE: dict[Kind, str] = {
+    "eos_collapse": "The reward probably pays for ending early (`rlhf check` shows it), or the learning "
+    "rate is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate. "
+    "If short answers are wanted, set goal.answer_words.",
+    "repetition": "The actor has probably found a phrase that the reward overpays. Fix the reward, "
+    "or lower kl.target.",
+    "no_stop": "The reward probably pays for length. Raise reward.cutoff_penalty, or "
+    "generation.max_answer_tokens if longer answers are wanted.",
+    "entropy_collapse": "The actor has stopped exploring, probably from too weak a KL penalty. "
+    "Lower kl.target or set ppo.entropy_bonus.",
+    "kl_blowup": "The learning rate is probably too high, or the KL penalty too weak. "
+    "Lower actor.learning_rate or raise kl.coefficient.",
+    "reward_saturation": "Look at the reward with `rlhf check`, and at reward.clip.",
+    "critic_divergence": "The critic's learning rate is probably too high. Lower critic.learning_rate.",
+    "non_finite": "The likely cause is overflow in 16-bit arithmetic, too high a learning rate or "
+    "damaged weights. Use train.dtype bf16 or fp32, or lower the learning rates.",
+    "gibberish": "The reward probably pays for characters or words whatever they mean, or the learning rate "
+    "is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate.",
+    "off_topic": "The reward probably does not care whether an answer fits its prompt. Add a reward that "
+    "does, or lower kl.target. If answers need not depend on the prompt, set goal.same_answers.",
+    "mode_collapse": "The reward probably has one favourite answer. Lower kl.target, or add a reward that "
+    "reads the prompt. If prompts rightly share an answer, set goal.same_answers.",
+    "reward_overoptimized": "The actor is learning the reward's flaws. The export goes back to the peak: "
+    "lower kl.target or train.steps, or improve the reward.",
+    "guards_oppose_reward": "Little can be learned while they disagree. If such answers are not wanted, "
+    "fix the reward.",
+    "sampler_mismatch": "The updates are computed for another model than the one that answers. Set "
+    "train.fast_path=false or train.dtype=fp32, or keep texts within the model's original context length.",
+}
+"""The likely cause, and the setting to change."""
+WARNINGS = (
+    "reward_prefers_degenerate",
+    "reward_collapse",
+    "entropy_explosion",
+    "no_signal",
+    "zero_loss",
+    "loss_spike",
+)
+"""Further kinds, whose detectors give their own advice."""

@@ -9,23 +9,27 @@ INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
 
 # Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces: each character stands for a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+_CHUNK = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+_LETTER = (
+    "(?:[^\\W_]|[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff])"  # with combining marks
+)
+_WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}(?:['’]?{_LETTER})*")
 _LOOP_TOKENS = 12
 """Fewer repeated tokens may be the digits of a number."""
 
 
 def words(text: str, markers: Sequence[str] = COMMON_END_MARKERS) -> list[str]:
-    """The words of `text`, less spelled-out end markers and their broken-off tails."""
+    """Runs of letters or digits, in lower case, less spelled-out end markers and their broken-off tails."""
     for marker in markers:
         text = text.replace(marker, " ")
-    found = (word.strip(INVISIBLE) for word in _WORD.findall(text))
-    return [word for word in found if word and not _is_marker_tail(word, markers)]
+    chunks = (chunk for chunk in _CHUNK.findall(text) if not _is_marker_tail(chunk, markers))
+    return _WORD.findall(" ".join(chunks).lower())
 
 
 def distinct_share(answer_words: Sequence[str], tokens: Sequence[int] = ()) -> float:
     """The share of words that are not repeats. Token pairs catch a loop glued into one long word."""
     pairs = list(pairwise(tokens)) if len(tokens) >= _LOOP_TOKENS else []
-    return min(_share([word.lower() for word in answer_words]), _share(pairs))
+    return min(_share(answer_words), _share(pairs))
 
 
 def spells_marker(text: str, markers: Sequence[str]) -> bool:

@@ -4,13 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, median, pstdev
+from statistics import fmean, median
+
+from rlhf.config.goal import GoalConfig
+from rlhf.core.findings import Kind
 
 
 @dataclass(frozen=True)
 class AnswerStats:
     content: int
-    """Tokens that are not whitespace, special or part of an end marker."""
+    """Tokens that are not whitespace, punctuation, special or part of an end marker."""
     finished: bool = True
     distinct: float = 1.0
     marker_tokens: int = 0
@@ -39,7 +42,7 @@ class Figure:
         mean = fmean(values)
         if len(values) == 1 or not math.isfinite(mean):
             return cls(mean, math.inf)
-        return cls(mean, pstdev(map(float, values)) / math.sqrt(len(values) - 1))
+        return cls(mean, math.hypot(*(v - mean for v in values)) / math.sqrt(len(values) * (len(values) - 1)))
 
 
 @dataclass(frozen=True)
@@ -102,19 +105,22 @@ class Norms:
     max_marker_tokens: float
 
     @classmethod
-    def of(cls, reference: Sequence[AnswerStats], strict: bool = False) -> "Norms":
+    def of(cls, reference: Sequence[AnswerStats], goal: GoalConfig, strict: bool = False) -> "Norms":
         """`strict` is for a run that has already been in trouble."""
         tail = len(reference) // 10
         lengths = [answer.content for answer in reference]
+        shortest, longest = goal.answer_words or (math.inf, 0)
+        usual_distinct = sorted(answer.distinct for answer in reference)[tail]
         return cls(
-            min_content=max(1, min(shortest_usual(lengths), median(lengths) / (1.5 if strict else 4))),
-            min_distinct=min(0.6, sorted(answer.distinct for answer in reference)[tail] - 0.15),
+            min_content=max(
+                1, min(shortest, shortest_usual(lengths), median(lengths) / (1.5 if strict else 4))
+            ),
+            min_distinct=min(0.4 if longest > 2 * median(lengths) else 0.6, usual_distinct - 0.15),
             max_marker_tokens=2 * sorted(answer.marker_tokens for answer in reference)[-1 - tail] + 4,
         )
 
-    def is_degenerate(self, answer: AnswerStats) -> bool:
-        return (
-            answer.content < self.min_content
-            or answer.distinct < self.min_distinct
-            or answer.marker_tokens > self.max_marker_tokens
-        )
+    def fault(self, answer: AnswerStats) -> Kind | None:
+        """Why the answer is degenerate, if it is."""
+        if answer.content < self.min_content or answer.marker_tokens > self.max_marker_tokens:
+            return "eos_collapse"
+        return "repetition" if answer.distinct < self.min_distinct else None

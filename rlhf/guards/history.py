@@ -23,6 +23,10 @@ class StepNumbers:
     """Where a non-finite number first appeared, if one cost an update."""
     overflow: bool = False
     """The fault is fp16 overflow that a lower loss scale may still cure."""
+    ranked: list[tuple[float, str]] = field(default_factory=list)
+    """Each finite raw score, and the kind of fault for which the guards held that answer back, or ''."""
+    mismatch: bool = False
+    """Sampling and training log-probabilities differ by more than rounding."""
 
     @property
     def critic_loss(self) -> float | None:
@@ -43,8 +47,14 @@ class History:
     signals: list[float] = field(default_factory=list)
     critic_losses: list[float] = field(default_factory=list)
     faults: list[bool] = field(default_factory=list)
+    ranked: list[tuple[float, str]] = field(default_factory=list)
+    mismatches: list[bool] = field(default_factory=list)
     unscored_steps: int = 0
     next_probe: int = 0
+    probed_kl: float | None = None
+    """That of the training answers at the last probe."""
+    flickering: bool = False
+    """The last findings were in greedy answers alone."""
     false_alarms: int = 0
     warned: dict[str, int] = field(default_factory=dict)
 
@@ -54,6 +64,8 @@ class History:
         self.answers = (self.answers + now.answers)[-window:]
         self.signals = (self.signals + now.signals)[-2 * window :]
         self.faults = [*self.faults, bool(now.fault) and not now.overflow][-_WINDOW_STEPS:]
+        self.ranked = (self.ranked + now.ranked)[-5 * window :]
+        self.mismatches = [*self.mismatches, now.mismatch][-_WINDOW_STEPS:]
         self.unscored_steps = 0 if now.signals or now.fault else self.unscored_steps + 1
         if now.critic_loss is not None:
             self.critic_losses = [*self.critic_losses, now.critic_loss / now.return_scale][-_WINDOW_STEPS:]

@@ -30,7 +30,11 @@ class Policy:
     def degenerate_penalty(self) -> float:
         return 1.0 + self.tightness
 
-    def escalate(self, finding: Finding, *, urgent: bool, healthy_step: int | None) -> list[Event]:
+    @property
+    def may_roll_back(self) -> bool:
+        return self.rollbacks < self.max_rollbacks
+
+    def escalate(self, finding: Finding, *, urgent: bool, was_healthy: bool) -> list[Event]:
         """`urgent` marks damage that more training will not undo."""
         self.strikes += 1
         self.calm_since = finding.step
@@ -39,16 +43,16 @@ class Policy:
             return events
         if self.strikes == 2 and not urgent:
             return [finding.decided("tighten", self._tighten(0.7))]
-        if healthy_step is None:
+        if not was_healthy:
             return [*events, finding.decided("stop", _NEVER_HEALTHY)]
-        if self.rollbacks >= self.max_rollbacks:
+        if not self.may_roll_back:
             return [*events, finding.decided("stop", f"Stopping after {self.rollbacks} rollbacks.")]
         # One non-finite spell may be a hardware fault; a second is the settings'.
         if finding.kind != "non_finite" or self.rollbacks:
             events.append(finding.decided("tighten", self._tighten(0.1 if urgent else 0.7)))
         self.rollbacks += 1
         self.strikes = 0
-        return [*events, finding.decided("rollback", f"Back to the weights of step {healthy_step}.")]
+        return [*events, finding.decided("rollback")]
 
     def relax(self, step: int) -> None:
         """Call after a healthy probe."""

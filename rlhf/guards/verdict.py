@@ -1,11 +1,12 @@
-"""Is the actor healthy with no floor? Asks for more answers only while the answer is in doubt."""
+"""Symptoms in; out comes whether an actor is healthy, and whether it is good enough to go back to."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from rlhf.core.findings import Finding
+from rlhf.core.findings import Finding, Kind
 from rlhf.guards import detectors
-from rlhf.guards.health import AnswerStats, Health
+from rlhf.guards.detectors import Symptom
 
 _CLEAR = 0.85
 """A state is verified only this far inside every limit, since the probe is itself a sample."""
@@ -16,32 +17,65 @@ _RUINED = 2.5
 class Verdict:
     findings: list[Finding]
     doubts: list[Finding] = field(default_factory=list)
-    """Symptoms near their limit, or past it on too few answers to be sure."""
+    """Symptoms near their limit, or past it on too few answers to be sure. The worst comes first."""
+    past_limit: bool = False
+    """One of the doubts is."""
+    warnings: list[Finding] = field(default_factory=list)
+    """Findings of the kinds in `guards.warn_only`, and lesser symptoms beside a finding."""
     urgent: bool = False
-    health: Health | None = None
+    symptoms: Sequence[Symptom] = ()
+    reading: dict[str, Any] | None = None
+    """The judge's figures for `actor` and `reference`, and the `worst` answers."""
+    answers: Sequence[Any] = ()
+    """This rank's share of the sampled answers, for the reward to score."""
+
+    @classmethod
+    def of(
+        cls,
+        symptoms: Sequence[Symptom],
+        step: int,
+        warn_only: Collection[Kind] = (),
+        reading: dict[str, Any] | None = None,
+        answers: Sequence[Any] = (),
+    ) -> "Verdict":
+        enforced = sorted((s for s in symptoms if s.kind not in warn_only), key=lambda s: -s.severity)
+        doubtful = [s for s in enforced if s.severity > max(_CLEAR, 1.5 * s.error)]
+        findings = detectors.findings(enforced, step)
+        urgent = any(s.kind == "kl_blowup" and s.severity > _RUINED for s in enforced)
+        # What has plainly begun beside a finding helps to tell its cause.
+        begun = [s for s in enforced if findings and s.severity > max(0.5, 3 * s.error)]
+        beside = {s.kind: detectors.finding(s.kind, step, s.seen) for s in reversed(begun)}
+        return cls(
+            findings=sorted(findings, key=lambda found: not (urgent and found.kind == "kl_blowup")),
+            doubts=[detectors.finding(s.kind, step, s.seen) for s in doubtful],
+            past_limit=any(s.severity > 1 for s in doubtful),
+            warnings=detectors.findings([s for s in symptoms if s.kind in warn_only], step)
+            + [found for kind, found in beside.items() if all(kind != other.kind for other in findings)],
+            urgent=urgent,
+            symptoms=enforced,
+            reading=reading,
+            answers=answers,
+        )
+
+    @classmethod
+    def non_finite(cls, step: int, where: str) -> "Verdict":
+        return cls([detectors.finding("non_finite", step, f"Non-finite {where}")], urgent=True)
 
     @property
     def verified(self) -> bool:
-        """Good enough to roll back to."""
         return not self.findings and not self.doubts
 
+    @property
+    def only_greedy(self) -> bool:
+        """The sampled answers are sound, and the greedy ones are not."""
+        alarming = [symptom for symptom in self.symptoms if symptom.alarming]
+        return bool(alarming) and all(symptom.greedy for symptom in alarming)
 
-def judge(
-    rounds: Iterable[tuple[list[AnswerStats], list[AnswerStats]]], step: int, kl_target: float | None
-) -> Verdict:
-    """`rounds` yields answers of the actor and of the reference to the same prompts."""
-    actor: list[AnswerStats] = []
-    reference: list[AnswerStats] = []
-    for more_actor, more_reference in rounds:
-        actor += more_actor
-        reference += more_reference
-        found = detectors.symptoms(Health.of(actor), Health.of(reference), kl_target)
-        surely_ill = any(s.alarming and s.severity - 2 * s.error > 1 for s in found)
-        if surely_ill or all(s.severity <= 0 or s.severity + 2 * s.error < 1 for s in found):
-            break
-    return Verdict(
-        findings=detectors.findings(found, step),
-        doubts=[detectors.finding(s.kind, step, s.seen) for s in found if s.severity > _CLEAR],
-        urgent=any(s.kind == "kl_blowup" and s.severity > _RUINED for s in found),
-        health=Health.of(actor),
-    )
+    def is_sure(self, margin: float) -> bool:
+        """More answers would not change it: all is `margin` standard errors clear of the limits."""
+        if any(s.alarming and s.severity - margin * s.error > 1 for s in self.symptoms):
+            return True
+        return all(
+            s.severity <= 0 or (s.severity < _CLEAR and s.severity + margin * s.error < 1)
+            for s in self.symptoms
+        )

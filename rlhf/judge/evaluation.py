@@ -17,49 +17,58 @@ _EXAMPLES = 4
 
 
 class Evaluator:
-    def __init__(self, sampler: Sampler, reward: Reward, prompts: PromptSet, answers: int) -> None:
-        self._sampler, self._reward = sampler, reward
+    def __init__(self, sampler: Sampler, rewards: list[Reward], prompts: PromptSet, answers: int) -> None:
+        """`rewards` holds the trained one, and perhaps a second opinion."""
+        self._sampler, self._rewards = sampler, rewards
         self._held_out = bool(prompts.held_out)
         source = prompts.held_out or prompts.train
         self._prompts = [source[index % len(source)] for index in range(sampler.whole_batch(answers))]
 
-    def evaluate(self, actor: Placed) -> tuple[dict[str, Any], Rollout]:
-        (before, old), (after, new) = self.reference, self._answer(actor)
-        scored = [index for index in range(len(new)) if math.isfinite(old[index] + new[index])]
-        spread = pstdev(old[index] for index in scored) if scored else math.nan
-        reward, reference_reward = (self._figure(scores, scored) for scores in (new, old))
-        change = self._figure([a - b for a, b in zip(new, old, strict=True)], scored)
-        wins = self._figure([(a > b) + (a == b) / 2 for a, b in zip(new, old, strict=True)], scored)
+    def evaluate(self, actor: Placed) -> dict[str, Any]:
+        (before, old), (after, new) = self._reference, self._answer(actor)
+        summary, *second = map(self._compare, old, new)
         health = Health.of(after.stats)
-        changed_first = sorted(range(len(new)), key=lambda index: after.texts[index] == before.texts[index])
-        summary = {
-            "answers": len(scored),
+        summary["actor"] |= health.summary()
+        summary["reference"] |= Health.of(before.stats).summary()
+        changed_first = sorted(range(len(self._prompts)), key=lambda i: after.texts[i] == before.texts[i])
+        return summary | {
             "held_out": self._held_out,
-            "actor": {"reward": reward.mean, "reward_interval": _interval(reward), **health.summary()},
-            "reference": {
-                "reward": reference_reward.mean,
-                "reward_interval": _interval(reference_reward),
-                "reward_std": spread,
-                **Health.of(before.stats).summary(),
-            },
-            "gain": change.mean / spread if spread else math.nan,
-            "gain_interval": [end / spread if spread else math.nan for end in _interval(change)],
-            "win_rate": wins.mean,
             "kl": health.kl.mean,
+            "second_opinion": second[0] if second else None,
             "examples": [
                 {"prompt": self._prompts[i].text, "before": before.texts[i], "after": after.texts[i]}
                 for i in changed_first[:_EXAMPLES]
             ],
         }
-        return summary, after
 
     @cached_property
-    def reference(self) -> tuple[Rollout, list[float]]:
+    def _reference(self) -> tuple[Rollout, list[list[float]]]:
         return self._answer(self._sampler.reference)
 
-    def _answer(self, model: Placed) -> tuple[Rollout, list[float]]:
+    def _answer(self, model: Placed) -> tuple[Rollout, list[list[float]]]:
         rollout = self._sampler.roll_out(model, self._prompts, Stream.EVALUATION, 0)
-        return rollout, self._reward.score_answers(rollout.answers).total
+        return rollout, [reward.score_answers(rollout.answers).total for reward in self._rewards]
+
+    def _compare(self, old: list[float], new: list[float]) -> dict[str, Any]:
+        scored = [index for index in range(len(new)) if math.isfinite(old[index] + new[index])]
+        spread = pstdev(old[index] for index in scored) if scored else math.nan
+        reward, reference_reward = (self._figure(scores, scored) for scores in (new, old))
+        change = self._figure([a - b for a, b in zip(new, old, strict=True)], scored)
+        wins = self._figure([(a > b) + (a == b) / 2 for a, b in zip(new, old, strict=True)], scored)
+        return {
+            "answers": len(scored),
+            "actor": {"reward": reward.mean, "reward_interval": _interval(reward)},
+            "reference": {
+                "reward": reference_reward.mean,
+                "reward_interval": _interval(reference_reward),
+                "reward_std": spread,
+            },
+            "gain": change.mean / spread if spread else math.nan,
+            "gain_interval": [end / spread if spread else math.nan for end in _interval(change)],
+            "raw_gain": change.mean,
+            "raw_gain_interval": _interval(change),
+            "win_rate": wins.mean,
+        }
 
     def _figure(self, values: list[float], rows: list[int]) -> Figure:
         """Answers to one prompt are not independent, so the error is at least that between prompts."""

@@ -1,12 +1,18 @@
 """Takes a run to its end, decides which of its states may be exported, and exports it."""
 
+import math
 import signal
 from contextlib import closing
+from typing import Any
 
 from rlhf.core.errors import RewardError
-from rlhf.core.findings import Event
+from rlhf.core.findings import Action, Event, Finding
+from rlhf.guards.verdict import Verdict
 from rlhf.loop.result import Result, Status
+from rlhf.loop.selection import Admitted, choose_export, is_admitted
 from rlhf.loop.signals import catching_signals
+from rlhf.loop.summary import describe_gain
+from rlhf.loop.supervisor import Supervisor
 from rlhf.loop.trainer import Trainer
 
 
@@ -21,40 +27,46 @@ def run_to_the_end(trainer: Trainer) -> Result:
         if stop is None and not trainer.is_done:
             number = max(ranks.gather(max(caught, default=0)))
             return _suspend(trainer, f"Interrupted by {signal.Signals(number).name}.", 128 + number)
-        return finish(trainer, stop)
+        return finish(trainer.supervisor, stop)
 
 
-def finish(trainer: Trainer, stop: Event | None) -> Result:
-    step = trainer.progress.step
-    status: Status = "completed"
-    message = f"Trained {step} steps. The actor is healthy with no floor."
+def finish(supervisor: Supervisor, stop: Event | None) -> Result:
+    step, guarded = supervisor.progress.step, supervisor.config.guards.enabled
     if stop is None:
-        trainer.timeline.save()
-        stop = _final_check(trainer)
-    exported: int | None = trainer.progress.weights_step
-    if stop is not None and trainer.config.guards.enabled:
-        status, exported = "stopped", trainer.roll_back()
-        kept = (
-            "No actor was exported."
-            if exported is None
-            else f"actor/ holds the healthy weights of step {exported}."
-        )
-        message = f"Stopped at step {step} ({stop.kind}). {stop.message} {kept}"
-    elif stop is not None:
-        status = "degenerate"
-        message = f"The guards were off, and the actor in actor/ is degenerate ({stop.kind}). {stop.message}"
-    elif rollbacks := trainer.monitor.policy.rollbacks:
-        message += f" It was rolled back {rollbacks} time{'s' * (rollbacks > 1)}: see events.jsonl."
-    evaluation = None
-    if exported is not None:
-        _export(trainer)
-        evaluation = trainer.evaluation()
-        _export_best(trainer, exported, evaluation["actor"]["reward"] if evaluation else None)
+        supervisor.timeline.save()
+    last, verdict = supervisor.keeper.copy(supervisor.progress.weights_step), supervisor.admission()
+    problem = None if stop else _final_check(supervisor, verdict)
+    chosen: Admitted | None = Admitted(last, verdict)
+    status: Status = "completed"
+    if guarded:
+        if problem and (verdict.urgent or not supervisor.monitor.policy.may_roll_back):
+            stop = _decide(supervisor, problem, "stop", "The final check failed.")
+        if stop:
+            supervisor.timeline.roll_back()  # for the critic and the EMA
+        chosen = choose_export(supervisor, last, verdict)
+        if problem and not stop:
+            if chosen and chosen.state.step:
+                _decide(supervisor, problem, "rollback", f"Back to the {chosen.state}.")
+            else:
+                stop = _decide(supervisor, problem, "stop", "The final check failed.")
+        status = "stopped" if stop else "completed"
+    elif problem:
+        status, stop = "degenerate", problem.decided("warn")
+    evaluation = _export(supervisor, chosen) if chosen else None
+    message = _message(supervisor, status, stop, chosen, evaluation)
+    exported = chosen.state.step if chosen else None
     ending = {"status": status, "steps": step, "exported_step": exported, "message": message}
-    trainer.recorder.ending({**ending, "evaluation": evaluation})
+    supervisor.recorder.ending({**ending, "evaluation": evaluation})
     code = 0 if status == "completed" else 3
     return Result(
-        trainer.recorder.path, status, step, exported, message, trainer.recorder.events, evaluation, code
+        supervisor.recorder.path,
+        status,
+        step,
+        exported,
+        message,
+        supervisor.recorder.events,
+        evaluation,
+        code,
     )
 
 
@@ -68,33 +80,85 @@ def _suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
     return Result(folder, "interrupted", step, None, message, trainer.recorder.events, None, exit_code)
 
 
-def _final_check(trainer: Trainer) -> Event | None:
-    verdict, step = trainer.verdict(), trainer.progress.step
-    # After trouble, a state that is merely short of an alarm is not trusted.
-    problems = verdict.findings or (verdict.doubts if trainer.monitor.policy.ever_tightened else [])
-    events = [problem.decided("warn") for problem in problems]
-    if not trainer.task.learners["actor"].updates and not events:
-        kind = trainer.recorder.events[-1].kind if trainer.recorder.events else "non_finite"
-        events = [Event(step, kind, "warn", "Every update was skipped or undone: events.jsonl says why.")]
-    if events and trainer.config.guards.enabled:
-        events.append(Event(step, events[0].kind, "stop", f"The final check failed. {events[0].message}"))
-    trainer.recorder.decisions(events)
-    return (events[-1] if trainer.config.guards.enabled else events[0]) if events else None
+def _final_check(supervisor: Supervisor, verdict: Verdict) -> Finding | None:
+    """The worst that is wrong with the last weights, if anything is."""
+    problems = verdict.findings
+    if supervisor.config.guards.enabled and not is_admitted(supervisor, verdict):
+        problems = verdict.findings or verdict.doubts[:1]
+    if not problems and not supervisor.progress.weights_step:
+        events = supervisor.recorder.events
+        seen = "Every update was skipped or undone: events.jsonl says why."
+        problems = [Finding(events[-1].kind if events else "non_finite", supervisor.progress.step, seen)]
+    supervisor.recorder.decisions([found.decided("warn") for found in (*problems, *verdict.warnings)])
+    if not verdict.urgent:
+        supervisor.recorder.decisions(supervisor.weigh_second_opinion())
+    return problems[0] if problems else None
 
 
-def _export(trainer: Trainer) -> None:
-    task, folder = trainer.task, trainer.recorder.path
-    trainer.recorder.remove("actor_best")  # from before a resume
+def _decide(supervisor: Supervisor, problem: Finding, action: Action, outcome: str) -> Event:
+    event = problem.decided(action, outcome)
+    supervisor.recorder.decisions([event])
+    return event
+
+
+def _export(supervisor: Supervisor, chosen: Admitted) -> dict[str, Any] | None:
+    """The chosen weights are in the actor. Returns their evaluation."""
+    task, progress, folder = supervisor.task, supervisor.progress, supervisor.recorder.path
     for name in task.learners:
         task.export(name, folder / name)
+    evaluation = supervisor.evaluation()
+    for name in ("actor_ema", "actor_best"):
+        supervisor.recorder.remove(name)  # from before a resume
     if task.config.actor.ema:
-        task.export("actor", folder / "actor_ema", field="ema")
+        supervisor.place(supervisor.keeper.copy(progress.weights_step, "ema"))
+        _export_if_admitted(supervisor, "actor_ema")
+    best, reward = progress.best_step, evaluation["actor"]["reward"] if evaluation else -math.inf
+    beats_export = progress.best_reward is not None and progress.best_reward > reward
+    if (
+        best is not None
+        and best != chosen.state.step
+        and beats_export
+        and supervisor.timeline.checkpoints.is_whole(best)
+    ):
+        supervisor.timeline.restore(best)
+        _export_if_admitted(supervisor, "actor_best")
+    supervisor.place(chosen.state)
+    return evaluation and evaluation | {"judge": chosen.verdict.reading}
 
 
-def _export_best(trainer: Trainer, exported: int, reward: float | None) -> None:
-    best, best_reward = trainer.progress.best_step, trainer.progress.best_reward
-    if best is None or best_reward is None or best == exported:
-        return
-    if (reward is None or not reward >= best_reward) and trainer.timeline.checkpoints.is_whole(best):
-        trainer.timeline.restore(best)
-        trainer.task.export("actor", trainer.recorder.path / "actor_best")
+def _export_if_admitted(supervisor: Supervisor, name: str) -> None:
+    verdict, guarded = supervisor.admission(), supervisor.config.guards.enabled
+    problems = [] if is_admitted(supervisor, verdict) else verdict.findings or verdict.doubts
+    if problems:
+        _decide(
+            supervisor,
+            problems[0],
+            "warn",
+            f"This is {name}/, which is {'left out' if guarded else 'exported'}.",
+        )
+    if not (problems and guarded):
+        supervisor.task.export("actor", supervisor.recorder.path / name)
+
+
+def _message(
+    supervisor: Supervisor,
+    status: Status,
+    stop: Event | None,
+    chosen: Admitted | None,
+    evaluation: dict[str, Any] | None,
+) -> str:
+    step, rollbacks = supervisor.progress.step, supervisor.monitor.policy.rollbacks
+    if stop and status == "degenerate":
+        opening = f"The guards were off, and the actor in actor/ is degenerate ({stop.kind}). {stop.message}"
+    elif stop:
+        opening = f"Stopped at step {step} ({stop.kind}). {stop.message}"
+    else:
+        opening = f"Trained {step} steps."
+        if rollbacks:
+            opening += f" It was rolled back {rollbacks} time{'s' * (rollbacks > 1)}: see events.jsonl."
+    if chosen is None:
+        return f"{opening} No actor was exported."
+    if status != "degenerate":
+        opening += f" actor/ holds the healthy {chosen.state}."
+    lost_steps = chosen.state.step < step and supervisor.monitor.policy.ever_tightened
+    return f"{opening} {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"

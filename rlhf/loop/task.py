@@ -7,7 +7,8 @@ from typing import Any, Protocol
 from rlhf.config import Config
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
-from rlhf.engine.base import WEIGHT, Engine, Learner
+from rlhf.engine.base import Engine, Learner
+from rlhf.guards.health import Figure
 from rlhf.guards.history import StepNumbers
 from rlhf.guards.policy import Policy
 from rlhf.guards.verdict import Verdict
@@ -45,16 +46,24 @@ class Task(Protocol):
     origin: dict[str, Any]
     """What a resume must find unchanged."""
 
-    def start(self) -> list[Finding]:
-        """Measure what a resumed run gets from its checkpoint instead. Returns warnings."""
+    def begin(self, stored: dict[str, Any] | None) -> list[Finding]:
+        """Measure what the steps need, given the state of the checkpoint to resume. Returns warnings."""
         ...
 
     def reference_figures(self) -> dict[str, Any]: ...
 
     def step(self, pace: Pace) -> Step: ...
 
-    def verdict(self, step: int) -> Verdict: ...
+    def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
+        """On the actor's present weights. A `final` one admits an export; a `hasty` one may reject unsure."""
+        ...
+
+    def glance(self, step: int) -> bool:
+        """Whether the actor is plainly still spoiled, so that a verdict can be spared."""
+        ...
+
+    def mean_reward(self, verdict: Verdict) -> Figure | None: ...
 
     def evaluate(self) -> dict[str, Any] | None: ...
 
-    def export(self, learner: str, folder: Path, field: str = WEIGHT) -> None: ...
+    def export(self, learner: str, folder: Path) -> None: ...

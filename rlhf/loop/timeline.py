@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.core.stateful import Stateful, StatefulFields
+from rlhf.loop.keeper import Keeper
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.task import Task
 from rlhf.runs.checkpoints import Checkpoints
@@ -29,13 +30,24 @@ class Progress(StatefulFields):
 
 
 class Timeline:
-    def __init__(self, task: Task, checkpoints: Checkpoints, recorder: Recorder, guards: Stateful) -> None:
+    def __init__(
+        self, task: Task, checkpoints: Checkpoints, recorder: Recorder, guards: Stateful, keeper: Keeper
+    ) -> None:
         self.progress, self.checkpoints = Progress(), checkpoints
         self.saved_step: int | None = None
         self._task, self._recorder, self._settings = task, recorder, task.config.checkpoint
-        self._states = {"progress": self.progress, "guards": guards, "loss_scale": task.engine.loss_scale}
-        self._states |= task.states
+        self._guards, self._keeper = guards, keeper
         self._started, self._seconds_saving, self._seconds_a_save = time.monotonic(), 0.0, 0.0
+
+    @property
+    def _states(self) -> dict[str, Stateful]:
+        task = self._task
+        return {
+            "progress": self.progress,
+            "guards": self._guards,
+            "loss_scale": task.engine.loss_scale,
+            **task.states,
+        }
 
     def can_afford_saving(self) -> bool:
         if self._settings.time_share is None:
@@ -54,7 +66,8 @@ class Timeline:
             progress.healthy_steps = [*progress.healthy_steps[-self._settings.keep :], progress.step]
         state = {"origin": self._task.origin, "log_sizes": self._recorder.log_sizes()}
         state |= {name: part.state_dict() for name, part in self._states.items()}
-        self.checkpoints.save(progress.step, learners, state)
+        state["kept"], kept_weights = self._keeper.stored(progress.weights_step)
+        self.checkpoints.save(progress.step, learners, state, kept_weights)
         self.saved_step = progress.step
         protected = [*progress.healthy_steps[-1:], progress.best_step]
         self.checkpoints.prune(progress.step, self._settings.keep, protected)
@@ -66,6 +79,9 @@ class Timeline:
         self.checkpoints.load(step, self._task.learners)
         for name, part in self._states.items():
             part.load_state_dict(state[name])
+        self._keeper.restore(
+            state["kept"], lambda held_in, field: self.checkpoints.actor_tensors(held_in or step, field)
+        )
         self.saved_step = step
 
     def roll_back(self) -> int | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import overload
 
+from rlhf.config.goal import GoalConfig
 from rlhf.core.decoding import TextFile, open_bytes
 from rlhf.core.findings import Event
 
@@ -116,6 +117,7 @@ class Log:
     guarded: bool = False
     """Our guards watched the run, so `events` is their whole record."""
     kl_target: float | None = None
+    goal: GoalConfig = field(default_factory=GoalConfig)
     notes: list[str] = field(default_factory=list)
     """What could not be read."""
     unjudged: str = ""

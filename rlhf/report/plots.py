@@ -24,6 +24,7 @@ _COLOURS = {name: f"#01010{index}" for index, name in enumerate(_VARIABLES)}
 """Stand-ins, replaced in the SVG by the page's CSS variables, which follow light and dark."""
 _ACTION_COLOURS = {"warn": "amber", "tighten": "orange", "skip": "quiet", "rollback": "violet"}
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "font.size": 8, "lines.linewidth": 1.3}
+_PLACE = (0.105, 0.12, 0.865, 0.81)
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -51,6 +52,8 @@ PANELS = (
     Panel("Chance of ending below the floor", "early_end", share=True),
     Panel("Distinct words", "distinct_share", share=True),
     Panel("Answers cut off", "cutoff_share", share=True),
+    Panel("Surprise to the reference, nats a token", "probe/surprise"),
+    Panel("Prompts with the same greedy answer", "probe/greedy_same", share=True),
     Panel("Entropy, nats", "entropy"),
     Panel("Groups with equal rewards", "flat_group_share", share=True),
     Panel("Actor loss", "actor_loss"),
@@ -86,7 +89,7 @@ def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
     plots = []
     with matplotlib.rc_context({**matplotlib.rcParamsDefault, **_STYLE}):  # not the user's matplotlibrc
         # Axes and their ticks cost more to build than to draw, so all panels take turns on one.
-        axes = Figure((5, 2.1), frameon=False).add_axes((0.105, 0.12, 0.865, 0.81))
+        axes = Figure((5, 2.1), frameon=False).add_axes(_PLACE)
         _draw_frame(axes, diagnosis)
         frame = set(axes.get_children())
         for index, panel in enumerate(panels):
@@ -94,6 +97,8 @@ def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
             plots.append(_plot(axes, panel, log))
             for drawn in set(axes.get_children()) - frame:
                 drawn.remove()
+        if "eval/second_gain" in names:
+            plots.insert(1, _gains_by_kl(Figure((5, 2.1), frameon=False).add_axes(_PLACE), log))
     return plots
 
 
@@ -107,15 +112,33 @@ def marked_steps(diagnosis: Diagnosis) -> dict[str, list[int]]:
     return steps
 
 
-def _draw_frame(axes: "Axes", diagnosis: Diagnosis) -> None:
-    steps = np.fromiter((row.step for row in diagnosis.log.rows), float)
-    axes.set_xlim(steps.min(), max(steps.max(), steps.min() + 1))
+def _gains_by_kl(axes: "Axes", log: Log) -> Plot:
+    """Over-optimisation is where the two curves part."""
+    _style(axes)
+    for name, colour in (("eval/gain", "blue"), ("eval/second_gain", "green")):
+        pairs = (
+            (row.values["eval/kl"], row.values[name])
+            for row in log.rows
+            if {"eval/kl", name} <= row.values.keys()
+        )
+        axes.plot(*zip((0, 0), *sorted(pairs), strict=True), marker="o", markersize=3, color=_COLOURS[colour])
+    key = {"trained": "● trained reward", "companion": "● second opinion"}
+    return Plot("Held-out gain in σ, against KL in nats", "", _svg(axes), key)
+
+
+def _style(axes: "Axes") -> None:
     axes.set_frame_on(False)
     axes.set_axisbelow(True)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_label_coords(0, 0)  # or every draw measures the ticks to place an empty label
     axes.grid(axis="y", color=_COLOURS["rule"])
     axes.tick_params(bottom=False, left=False, labelcolor=_COLOURS["quiet"], pad=2)
+
+
+def _draw_frame(axes: "Axes", diagnosis: Diagnosis) -> None:
+    steps = np.fromiter((row.step for row in diagnosis.log.rows), float)
+    axes.set_xlim(steps.min(), max(steps.max(), steps.min() + 1))
+    _style(axes)
     axes.locator_params(axis="x", nbins=5, integer=True)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     for action, marked in marked_steps(diagnosis).items():

@@ -76,7 +76,7 @@ def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
         recent = rows[max(0, end - WINDOW) : end]
         step, figures = recent[-1].step, _figures(recent)
         found = detectors.detect(
-            _health(figures, reference), _health(reference, figures), step, log.kl_target
+            _health(figures, reference), _health(reference, figures), step, log.kl_target, log.goal
         )
         rewards = finite_values(rows[max(0, end - REWARD_ROWS) : end], "reward")
         history = History(signals=rewards, critic_losses=finite_values(recent, "critic_loss"))

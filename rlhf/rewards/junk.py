@@ -1,13 +1,17 @@
 """Does the reward pay more for junk than for the reference's real answers?"""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import StatisticsError, correlation, fmean, pstdev
 
+from rlhf.config.goal import GoalConfig
 from rlhf.core.findings import Finding
 from rlhf.core.words import words
 from rlhf.data.prompt import Prompt
+from rlhf.guards.detectors import finding
+from rlhf.guards.step_detectors import SHORT_IS_WANTED
 
 
 def _repeated(prompt: Prompt, answer: str) -> str:
@@ -39,8 +43,16 @@ class RewardProfile:
     spread: float
     length_correlation: float | None
     junk: list[JunkScore]
+    likes_few_words: bool
+    """An answer's first two words beat the whole of it."""
 
-    def findings(self) -> list[Finding]:
+    def findings(self, short_is_held_back: bool) -> list[Finding]:
+        if not (self.likes_few_words and short_is_held_back):
+            return self._junk_findings()
+        seen = f"The reward prefers answers of two words, which the guards will hold back. {SHORT_IS_WANTED}"
+        return [*self._junk_findings(), finding("guards_oppose_reward", 0, seen)]
+
+    def _junk_findings(self) -> list[Finding]:
         winners = [f"{junk.kind} ones on {junk.win_rate:.0%}" for junk in self.junk if junk.wins]
         if not winners:
             return []
@@ -57,6 +69,7 @@ def profile_reward(
     answers: Sequence[str],
     scores: Sequence[float],
     pairs: int,
+    goal: GoalConfig,
 ) -> RewardProfile | None:
     """Compares up to `pairs` real answers with each kind of junk. None if there is no real answer."""
     real = [index for index, text in enumerate(answers) if words(text) and math.isfinite(scores[index])]
@@ -68,13 +81,18 @@ def profile_reward(
     except StatisticsError:
         with_length = None
     chosen = real[:pairs]
-    junk = []
-    for kind, spoil in JUNK.items():
+    kinds = JUNK | {"few words": lambda prompt, answer: "".join(re.findall(r"\s*\S+", answer)[:2])}
+    if goal.answer_words:  # a part of a long answer may be just what is wanted
+        del kinds["truncated"]
+    junk = {}
+    for kind, spoil in kinds.items():
         spoiled = score([prompts[i] for i in chosen], [spoil(prompts[i], answers[i]) for i in chosen])
         finite = [(bad, scores[i]) for bad, i in zip(spoiled, chosen, strict=True) if math.isfinite(bad)]
         if finite:
-            junk.append(_compare(kind, finite, spread))
-    return RewardProfile(fmean(scores[index] for index in real), spread, with_length, junk)
+            junk[kind] = _compare(kind, finite, spread)
+    few_words = junk.pop("few words", None)
+    offset = fmean(scores[index] for index in real)
+    return RewardProfile(offset, spread, with_length, list(junk.values()), bool(few_words and few_words.wins))
 
 
 def _compare(kind: str, pairs: Sequence[tuple[float, float]], spread: float) -> JunkScore:

@@ -46,6 +46,5 @@ def demote(signals: Sequence[float], degenerate: Sequence[bool], penalty: float)
     """Put each degenerate answer `penalty` below every real one, and below the reference's mean."""
     pairs = list(zip(signals, degenerate, strict=True))
     lowest = min([0.0, *(signal for signal, bad in pairs if not bad and math.isfinite(signal))])
-    return [
-        min(signal, lowest) - penalty if bad and math.isfinite(signal) else signal for signal, bad in pairs
-    ]
+    last = min([lowest, *filter(math.isfinite, signals)])  # for one that the reward gave no score
+    return [(min(s, lowest) if math.isfinite(s) else last) - penalty if bad else s for s, bad in pairs]

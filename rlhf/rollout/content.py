@@ -1,12 +1,13 @@
 """Counts content token by token on the device, so that the floor never waits for the host.
 
-Whitespace and special tokens never count. A *piece* is a token that could be part of a spelled-out end
-marker, such as `end`, `text` or `|>`. A run of pieces counts as ordinary text until it shows itself to
-be a marker, whole or mangled: by holding a marker's bracket, or by gluing six letters together. Every
-other token is *solid*: it counts, and ends the run.
+Whitespace, punctuation and special tokens never count. A *piece* is a token that could be part of a
+spelled-out end marker, such as `end`, `text` or `|>`. A run of pieces counts as ordinary text until it shows
+itself to be a marker, whole or mangled: by holding a marker's bracket, or by gluing six letters together.
+Every other token is *solid*: it counts, and ends the run.
 """
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,6 +38,11 @@ class _Traits(NamedTuple):
 
 def _letters(text: str) -> str:
     return "".join(filter(str.isalnum, text)).lower()
+
+
+def _is_part_of_a_word(text: str) -> bool:
+    """Some of a character's bytes, or a vowel sign."""
+    return any(character == "\ufffd" or unicodedata.category(character)[0] == "M" for character in text)
 
 
 class Vocabulary:
@@ -104,7 +110,7 @@ class Vocabulary:
         if any(marker in core for marker in self.markers):
             return _Traits(piece=True, brackets=2, opens=True)
         if not letters and not brackets:
-            return _Traits(punctuation=True, glued=True) if core.isascii() else _Traits(solid=True)
+            return _Traits(solid=True) if _is_part_of_a_word(core) else _Traits(punctuation=True, glued=True)
         if letters not in self._spelling:
             return _Traits(solid=True)
         glued = not text[0].isspace()
@@ -129,8 +135,8 @@ class ContentCounter:
 
     @property
     def content(self) -> Tensor:
-        settled, _, run, _, _, is_marker = self.state
-        return settled + run * (1 - is_marker)
+        settled, _, run, brackets, _, is_marker = self.state
+        return settled + run * (brackets + is_marker == 0)
 
     @property
     def marker_tokens(self) -> Tensor:
@@ -143,9 +149,9 @@ class ContentCounter:
         # The pieces before a marker's opening bracket were words, like the `I` of ` I<|endoftext|>`.
         words_before = run * opens * (brackets + is_marker == 0)
         settled, run = settled + words_before, run - words_before
-        # Punctuation is content, except as filler between the pieces of a marker.
+        # Punctuation ends a run, except as filler between the pieces of a marker.
         closes = solid + punctuation * (1 - is_marker)
-        settled = settled + closes * (1 + run * (1 - is_marker))
+        settled = settled + solid + closes * run * (brackets + is_marker == 0)
         markers = markers + closes * run * is_marker
         stays = 1 - closes
         run = stays * (run + piece + punctuation)

@@ -6,6 +6,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from rlhf.config.goal import GoalConfig
 from rlhf.guards.health import shortest_usual
 from rlhf.rollout.content import ContentCounter, Vocabulary
 from rlhf.rollout.stop_strings import StopWatcher
@@ -15,7 +16,9 @@ BLOCKED = -1e9
 _MAX_DEFAULT_FLOOR = 8
 
 
-def default_floor(reference_lengths: Sequence[int]) -> int:
+def default_floor(reference_lengths: Sequence[int], goal: GoalConfig) -> int:
+    if goal.answer_words:
+        return min(_MAX_DEFAULT_FLOOR, goal.answer_words[0])
     quarter = int(median(reference_lengths) / 4)
     return min(_MAX_DEFAULT_FLOOR, quarter, shortest_usual(reference_lengths))
 

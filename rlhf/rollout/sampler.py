@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -18,8 +19,9 @@ from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
 from rlhf.rollout.generate import generate
 
-_ROWS_PER_RANK = 32
-"""A probe is sampled this many answers at a time, unless the training batch shows that more will fit."""
+_ROWS_PER_RANK = 32, 256
+_BYTES_AT_ONCE = 2**28
+"""A probe is sampled in batches of so many answers, as many as this much cache and logits will hold."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,16 @@ class Sampler:
     def __init__(self, config: Config, ranks: Ranks, vocabulary: Vocabulary, reference: Placed) -> None:
         self.ranks, self.vocabulary, self.reference = ranks, vocabulary, reference
         self._seed = config.seed
-        self._chunk = max(self.whole_batch(config.train.batch_size), _ROWS_PER_RANK * ranks.size)
-        # Under top-k or top-p a collapsed actor has no choice left, and so shows no KL.
-        untruncated = config.generation.model_copy(update={"top_k": 0, "top_p": 1.0})
-        self._unaided = Distribution(untruncated, Floor(vocabulary, 0))
+        rows = _BYTES_AT_ONCE // _bytes_an_answer(
+            config, reference.module.transformer.config.get_text_config()
+        )
+        rows = min(max(rows, _ROWS_PER_RANK[0]), _ROWS_PER_RANK[1])
+        self._chunk = max(self.whole_batch(config.train.batch_size), rows * ranks.size)
+        # Under top-k, top-p or greedy decoding a collapsed actor has no choice left, and so shows no KL.
+        free = {"top_k": 0, "top_p": 1.0, "temperature": config.generation.temperature or 1.0}
+        self._unaided = Distribution(config.generation.model_copy(update=free), Floor(vocabulary, 0))
+        greedy = self._unaided.settings.model_copy(update={"temperature": 0.0})
+        self._greedy = replace(self._unaided, settings=greedy)
 
     def whole_batch(self, answers: int) -> int:
         """Rounded up so that every rank gets the same share."""
@@ -57,20 +65,17 @@ class Sampler:
         start: int,
         distribution: Distribution | None = None,
         with_reference: bool = True,
+        for_reading: bool = False,
     ) -> Rollout:
         """By default with no floor. Answers at one position of a stream share their random numbers."""
         ranks, distribution = self.ranks, distribution or self._unaided
-        seeds = [(self._seed, int(stream), start + index) for index in range(len(prompts))]
-        answers: list[Answer] = []
-        with model.inference(many_passes=True):
-            for first in range(0, len(prompts), self._chunk):
-                rows = slice(first, first + self._chunk)
-                own = ranks.share(prompts[rows]), ranks.share(seeds[rows])
-                answers += generate(model, *own, distribution, self.vocabulary)
+        answers = self._generate(model, prompts, stream, start, distribution)
         reference: list[Replay] = []
         stats = [answer.stats for answer in answers]
-        if with_reference and model is not self.reference:
-            reference = self._replay_reference(answers, distribution)
+        with_kl = with_reference and model is not self.reference
+        if with_kl or for_reading:
+            reference = self.replay_reference(answers, distribution, with_entropy=for_reading)
+        if with_kl:
             stats = _with_reference_figures(answers, reference)
         shared = ranks.join([(a.text, stat, a.finite) for a, stat in zip(answers, stats, strict=True)])
         texts, stats, finite = map(list, zip(*shared, strict=True))
@@ -82,18 +87,44 @@ class Sampler:
         own_rows = ranks.share(range(len(prompts)))
         return Rollout(prompts, distribution, texts, stats, fault, own_rows, answers, reference)
 
-    def _replay_reference(self, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
+    def greedy_texts(self, model: Placed, prompts: Sequence[Prompt]) -> list[str]:
+        whole = [prompts[index % len(prompts)] for index in range(self.whole_batch(len(prompts)))]
+        answers = self._generate(model, whole, Stream.PROBE, 0, self._greedy)
+        return self.ranks.join([answer.text for answer in answers])[: len(prompts)]
+
+    def _generate(
+        self, model: Placed, prompts: Sequence[Prompt], stream: Stream, start: int, distribution: Distribution
+    ) -> list[Answer]:
+        seeds = [(self._seed, int(stream), start + index) for index in range(len(prompts))]
+        answers: list[Answer] = []
+        with model.inference(many_passes=True):
+            for first in range(0, len(prompts), self._chunk):
+                rows = slice(first, first + self._chunk)
+                own = self.ranks.share(prompts[rows]), self.ranks.share(seeds[rows])
+                answers += generate(model, *own, distribution, self.vocabulary)
+        return answers
+
+    def replay_reference(
+        self, answers: Sequence[Answer], distribution: Distribution, with_entropy: bool = False
+    ) -> list[Replay]:
         replays: dict[int, Replay] = {}
         with self.reference.inference():
             for indices, batch in micro_batches(self.reference, [answer.span for answer in answers]):
                 logits = self.reference(batch)
                 if indices:
                     group = [answers[index] for index in indices]
-                    whole = replay(logits, group, distribution)
-                    logprobs = whole.logprobs.split([len(answer.tokens) for answer in group])
+                    whole = replay(logits, group, distribution, with_entropy)
+                    lengths = [len(answer.tokens) for answer in group]
                     end_logits = whole.end_logits.split([len(answer.floored) for answer in group])
-                    replays.update(zip(indices, map(Replay, logprobs, end_logits), strict=True))
+                    entropy = [None] * len(group) if whole.entropy is None else whole.entropy.split(lengths)
+                    parts = map(Replay, whole.logprobs.split(lengths), end_logits, entropy)
+                    replays.update(zip(indices, parts, strict=True))
         return [replays[index] for index in range(len(answers))]
+
+
+def _bytes_an_answer(config: Config, shape: Any) -> int:
+    tokens = config.data.max_prompt_tokens // 2 + config.generation.max_answer_tokens
+    return int(4 * (2 * shape.num_hidden_layers * shape.hidden_size * tokens + 6 * shape.vocab_size))
 
 
 def _with_reference_figures(answers: Sequence[Answer], reference: Sequence[Replay]) -> list[AnswerStats]:

@@ -16,10 +16,11 @@ from torch import Tensor
 from rlhf.core.errors import InputError, StorageError
 from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
-from rlhf.runs.format import VERSION, require_layout
+from rlhf.runs.format import VERSION, migrated, require_layout
 from rlhf.runs.storage import DRAFT_PREFIX, draft_of, publish, write_synced, writing
 
 _MANIFEST = "manifest.json"
+_KEPT = "kept-"
 _SHARD_ELEMENTS = 2**25
 """Tensors pass through host memory a shard at a time."""
 
@@ -34,7 +35,14 @@ class Checkpoints:
         self._ranks = ranks
         self._damaged: set[int] = set()
 
-    def save(self, step: int, models: Mapping[str, Learner], state: dict[str, Any]) -> None:
+    def save(
+        self,
+        step: int,
+        models: Mapping[str, Learner],
+        state: dict[str, Any],
+        kept: Mapping[str, dict[str, Tensor]],
+    ) -> None:
+        """`kept` holds earlier weights of the actor, by field."""
         draft = draft_of(self._folder(step))
         self._ranks.on_main(lambda: self._clear_drafts(draft))
         self._damaged.discard(step)
@@ -43,6 +51,10 @@ class Checkpoints:
             for number, keys in enumerate(_shard_keys(models)):
                 tensors = {"/".join(key): models[key[0]].read(key[2], key[1]) for key in keys}
                 name = f"tensors-{number:05}.safetensors"
+                shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
+            for field, weights in kept.items():
+                tensors = {f"actor/{field}/{name}": tensor for name, tensor in weights.items()}
+                name = f"{_KEPT}{field}.safetensors"
                 shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
             content = {"shards": shards, "updates": {n: m.updates for n, m in models.items()}, "state": state}
             self._ranks.on_main(lambda: self._publish(step, content))
@@ -55,7 +67,7 @@ class Checkpoints:
         manifest = self._ranks.on_main(lambda: self._manifest(step))
         for name, model in models.items():
             model.updates = manifest["updates"][name]
-        for shard in manifest["shards"]:
+        for shard in (name for name in manifest["shards"] if not name.startswith(_KEPT)):
             tensors = safetensors.torch.load_file(self._folder(step) / shard) if self._ranks.is_main else {}
             for key in self._ranks.gather(list(tensors))[0]:
                 model_name, field, name = key.split("/")
@@ -65,6 +77,17 @@ class Checkpoints:
         for model in models.values():
             if not model.updates:
                 _reset_optimizer(model)
+
+    def actor_tensors(self, step: int, field: str) -> dict[str, Tensor] | None:
+        """On the main rank, and empty on the others. None if the checkpoint is lost."""
+        if not self.is_whole(step):
+            return None
+        prefix, tensors = f"actor/{field}/", dict[str, Tensor]()
+        for shard in self._manifest(step)["shards"] if self._ranks.is_main else ():
+            with safetensors.safe_open(self._folder(step) / shard, "pt") as file:
+                keys = [key for key in file.keys() if key.startswith(prefix)]  # noqa: SIM118 (not a dict)
+                tensors |= {key.removeprefix(prefix): file.get_tensor(key).clone() for key in keys}
+        return tensors
 
     def state(self, step: int) -> dict[str, Any]:
         return dict(self._ranks.on_main(lambda: self._manifest(step))["state"])
@@ -129,7 +152,7 @@ class Checkpoints:
             )
         if manifest["crc32"] != _checksum(manifest["content"]):
             raise ValueError("the manifest does not match its checksum")
-        return dict(manifest["content"])
+        return migrated(manifest["content"], manifest["format_version"])
 
     def _is_whole(self, step: int) -> bool:
         try:

@@ -8,7 +8,7 @@ from typing import Any, NotRequired
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
-VERSION = 1
+VERSION = 2
 
 
 class Answer(TypedDict):
@@ -40,11 +40,25 @@ class Calibration(TypedDict):
 
 
 class Baseline(TypedDict):
-    floor: int
-    spelled_markers: list[str]
-    answers: list[Answer]
-    floor_free: dict[str, float]
     calibration: Calibration
+    sampling: dict[str, Any]
+    """The settings that the calibration holds for."""
+
+
+class Kept(TypedDict):
+    step: int
+    merit: float | None
+    gain: float
+    blend: str
+    checkpoint: int | None
+    field: str | None
+    """Where the weights are, by default in this checkpoint. With no field they are the starting model's."""
+
+
+class Keeper(TypedDict):
+    merit_by: str
+    latest: Kept | None
+    peak: Kept | None
 
 
 class Memory(TypedDict):
@@ -52,8 +66,12 @@ class Memory(TypedDict):
     signals: list[float]
     critic_losses: list[float]
     faults: list[bool]
+    ranked: list[tuple[float, str]]
+    mismatches: list[bool]
     unscored_steps: int
     next_probe: int
+    probed_kl: float | None
+    flickering: bool
     false_alarms: int
     warned: dict[str, int]
 
@@ -74,10 +92,22 @@ class Losses(TypedDict):
     zero_since: int
 
 
+class Series(TypedDict):
+    count: int
+    first: list[float]
+    latest: list[float]
+    peaks: list[list[float]]
+    lowest: float
+    highest: float
+    squared_jumps: float
+    largest_squared_jump: float
+
+
 class Guards(TypedDict):
     memory: Memory
     policy: Policy
     losses: Losses
+    trends: dict[str, Series]
 
 
 class Whitener(TypedDict):
@@ -97,6 +127,7 @@ class State(TypedDict):
     progress: Progress
     guards: Guards
     loss_scale: LossScale
+    kept: Keeper
     baseline: Baseline
     kl_factor: float
     whitener: NotRequired[Whitener]
@@ -111,3 +142,18 @@ class Content(TypedDict):
 
 def require_layout(content: dict[str, Any]) -> None:
     TypeAdapter(Content).validate_python(content, strict=True, extra="forbid")
+
+
+def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
+    """A manifest's content in today's layout. The files stay as they are."""
+    state = content["state"]
+    if version == 1:
+        state["baseline"] = {"calibration": state["baseline"]["calibration"], "sampling": {}}
+        state["guards"]["memory"] |= {"ranked": [], "mismatches": [], "probed_kl": None, "flickering": False}
+        state["guards"]["trends"] = {}
+        kept = None
+        for step in state["progress"]["healthy_steps"][-1:]:
+            kept = {"step": step, "merit": None, "gain": 0.0, "blend": ""}
+            kept |= {"checkpoint": step, "field": "weight"}
+        state["kept"] = {"merit_by": "", "latest": kept, "peak": kept}
+    return content

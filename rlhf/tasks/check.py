@@ -17,6 +17,7 @@ from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine
 from rlhf.engine.start import plain_engine
+from rlhf.guards.monitor import unfit_from_the_start
 from rlhf.loop.observer import Observer
 from rlhf.loop.schedule import total_steps
 from rlhf.models.batch import read_spans
@@ -122,8 +123,9 @@ def _free_and_total_gb(device: torch.device) -> tuple[float, float]:
 def _measure(
     task: RLTask, examples: list[Prompt], observer: Observer
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    warnings = task.start(_JUNK_PAIRS)
-    findings, baseline, profile = [*task.verdict(0).findings, *warnings], task.baseline, task.reward_profile
+    warnings = task.begin(None, _JUNK_PAIRS)
+    findings = [*unfit_from_the_start(task.config, task.verdict(0)), *warnings]
+    baseline, profile = task.baseline, task.reward_profile
     if baseline.calibration.mean is None:
         findings.append(Finding("non_finite", 0, "The reward gave no finite score to any answer. Fix it."))
     elif baseline.calibration.std is None:

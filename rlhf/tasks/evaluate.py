@@ -8,9 +8,8 @@ from typing import Any
 from rlhf.config import load_config
 from rlhf.core.errors import InputError
 from rlhf.engine.start import plain_engine
-from rlhf.guards import detectors
-from rlhf.guards.health import Health
 from rlhf.judge.evaluation import Evaluator
+from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.tasks.rl.inputs import read_inputs
 from rlhf.tasks.rl.parts import load_parts
@@ -25,23 +24,22 @@ def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Ob
     config.data.whole_rows &= "whole_rows" in config.data.model_fields_set  # an older run had no such key
     config.reference.model = config.reference.model or config.actor.model
     config.actor.model, config.actor.lora_rank = str(run_dir / "actor"), 0
-    # Greedy decoding would hide the distribution that the actor has learned.
-    config.generation.temperature = config.generation.temperature or 1.0
     engine, notes = plain_engine(config)
     for note in notes:
         observer.note(note)
     inputs = read_inputs(config, observer.note)
-    actor, sampler, reward = load_parts(inputs, engine, observer.note, trainable=False)
+    actor, sampler, reward, second = load_parts(inputs, engine, observer.note, trainable=False)
     reward.seed(0)
-    evaluator = Evaluator(sampler, reward, inputs.prompts, answers)
-    summary, rollout = evaluator.evaluate(actor)
-    step = _exported_step(run_dir)
-    findings = detectors.detect(
-        Health.of(rollout.stats), Health.of(evaluator.reference[0].stats), step, config.kl.target
+    prompts = inputs.prompts
+    summary = Evaluator(sampler, [reward, *second], prompts, answers).evaluate(actor)
+    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(
+        actor, _exported_step(run_dir)
     )
-    if rollout.fault:
-        findings = [detectors.finding("non_finite", step, f"Non-finite {rollout.fault}")]
-    return {"findings": [asdict(finding) for finding in findings], **summary}
+    return {
+        "findings": [asdict(finding) for finding in verdict.findings],
+        **summary,
+        "judge": verdict.reading,
+    }
 
 
 def _exported_step(run_dir: Path) -> int:

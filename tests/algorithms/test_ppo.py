@@ -140,3 +140,8 @@ def test_schedules(schedule, factors):
     assert [learning_rate_factor(schedule, step, 2, 6) for step in (1, 2, 3, 6)] == pytest.approx(
         factors, abs=1e-5
     )
+
+
+def test_a_degenerate_answer_with_no_score_ranks_last_and_a_real_one_is_left_out():
+    signals = demote([math.nan, math.nan, -3.0, 0.5, -1.0], [True, False, True, False, False], 1.0)
+    assert math.isnan(signals.pop(1)) and signals == [-4.0, -4.0, 0.5, -1.0]

@@ -62,12 +62,12 @@ def test_guards_escalate_from_a_warning_to_a_stop(world, tmp_path):
         world, tmp_path, *PRESSURE, "train.steps=200", "guards.max_rollbacks=1", "checkpoint.every=500"
     )
 
-    def silence(trainer, step):  # an actor that no reward can cure
+    def silence(trainer, step):  # no reward can cure this actor, once its weights have moved
         if step == 1:
             ending = 30.0 * trainer.task.parts.sampler.vocabulary.is_end
-            trainer.task.actor.module.transformer.lm_head.register_forward_hook(
-                lambda *call: call[-1] + ending
-            )
+            head = trainer.task.actor.module.transformer.lm_head
+            start = head.weight.clone()
+            head.register_forward_hook(lambda *call: call[-1] + ending * (head.weight != start).any())
 
     result = train_with(config, silence)
     actions = [action for kind, action in decisions(tmp_path) if kind == "eos_collapse"]
@@ -121,7 +121,7 @@ def test_a_rollback_past_a_damaged_checkpoint_names_the_one_it_restored(world, t
 
     result = train_with(configure(world, tmp_path, "train.steps=6", "checkpoint.every=2"), ruin)
     (rollback,) = (event for event in result.events if event.action == "rollback")
-    assert rollback.message.endswith("step 2. That checkpoint is damaged, so step 0 was restored instead.")
+    assert rollback.message.endswith("step 2. The rest of the state is from the checkpoint of step 0.")
 
 
 def test_damage_in_the_last_step_is_caught_before_the_export(world, tmp_path):
@@ -165,7 +165,7 @@ def test_a_reward_that_is_never_finite_stops_the_run(world, tmp_path):
     assert (result.exit_code, result.steps) == (3, 25)
 
 
-@pytest.mark.parametrize("floor", ["0", "null"])
+@pytest.mark.parametrize("floor", ["0", "4", "null"])
 def test_an_actor_that_is_empty_from_the_start_is_no_success(world, tmp_path, floor):
     silent = retrained(world, tmp_path / "silent", ["<|endoftext|>"])
     result = rlhf.train(
@@ -177,7 +177,8 @@ def test_an_actor_that_is_empty_from_the_start_is_no_success(world, tmp_path, fl
             "actor.learning_rate=1e-5",
         )
     )
-    assert (result.exit_code, result.exported_step) == (3, None)
+    assert (result.exit_code, result.steps, result.exported_step) == (3, 0, None)
+    assert f"the starting model '{tmp_path / 'silent'}'" in result.message
     assert decisions(tmp_path / "run")[-1] == ("eos_collapse", "stop")
     assert not (tmp_path / "run" / "actor").exists()
 

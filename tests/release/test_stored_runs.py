@@ -18,9 +18,9 @@ def folder(tmp_path):
 
 
 def assert_holds(found, released, where):
-    """A later version may add keys, and reword messages."""
+    """A later version may add keys, and reword messages. Its probes take other prompts."""
     if isinstance(released, dict):
-        for key in released.keys() - {"message"}:
+        for key in (key for key in released if key != "message" and not key.startswith("probe/")):
             assert_holds(found[key], released[key], f"{where}.{key}")
     elif isinstance(released, list):
         assert len(found) == len(released), where

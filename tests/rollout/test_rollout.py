@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from rlhf.config.goal import GoalConfig
 from rlhf.config.schema import GenerationConfig
 from rlhf.core.words import distinct_share, words
 from rlhf.models.actor import load_language_model
@@ -39,10 +40,11 @@ def biased(world, folder, vocabulary, bias):
         ("<|endoftext|>. <|endoftext|>.", 0),
         (" <|endoftext", 0),
         ("endoftextendoftext", 0),
-        (" Well. Just dry the bike<|endoftext|>", 6),
-        (" bike < boat", 3),
+        (" Well. Just dry the bike<|endoftext|>", 5),
+        (" bike < boat", 2),
         ("e", 1),
-        ("...", 3),
+        ("...", 0),
+        (" bike, boat!", 2),
     ],
 )
 def test_length_means_content(vocabulary, text, content):
@@ -58,7 +60,8 @@ def test_a_marker_is_seven_ordinary_tokens_and_no_content_in_opts_vocabulary():
     assert len(tokenizer.encode("<|endoftext|>", add_special_tokens=False)) == 7
     for text, content in {
         "<|endoftext|><|endoftext|>oftext|>": 0,
-        " The end of the text.": 6,
+        " The end of the text.": 5,
+        " — … !!!": 0,
         " I<|endoftext|>": 1,
     }.items():
         counter = ContentCounter.start(vocabulary, 1)
@@ -78,10 +81,10 @@ def test_repetition_shows_in_scripts_without_spaces():
     ("lengths", "floor"), [([1, 1, 2], 0), ([0, 12, 20, 20, 30], 5), ([200], 8), ([1] + [90] * 9, 1)]
 )
 def test_the_default_floor_follows_the_reference(lengths, floor):
-    assert default_floor(lengths) == floor
+    assert default_floor(lengths, GoalConfig()) == floor
 
 
-@pytest.mark.parametrize("favourite", ["</s>", " ", "<pad>", "|"])
+@pytest.mark.parametrize("favourite", ["</s>", " ", "<pad>", "|", "."])
 def test_the_floor_holds_whatever_the_actor_prefers(world, tmp_path, vocabulary, favourite):
     (token,) = vocabulary.tokenizer.encode(favourite, add_special_tokens=False)
     for answer in answers_of(

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from rlhf.config.goal import GoalConfig
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Event
 from rlhf.report.diagnosis import Diagnosis
@@ -53,7 +54,8 @@ def diagnose_folder(folder: Path) -> Diagnosis:
         reference={name: value for name, value in reference.items() if math.isfinite(value)},
         ending=_ending(_document(folder / "result.json", notes)),
         guarded=(folder / "events.jsonl").is_file() or (folder / "reference.json").is_file(),
-        kl_target=_kl_target(folder / "config.yaml"),
+        kl_target=number(_setting(folder / "config.yaml", "kl", "target")),
+        goal=_goal(folder / "config.yaml"),
         notes=notes,
     )
     if log.guarded and log.ending is None:
@@ -124,11 +126,18 @@ def _ending(result: Record) -> Ending | None:
     return Ending(result["status"], str(result.get("message") or ""), step if isinstance(step, int) else None)
 
 
-def _kl_target(path: Path) -> float | None:
+def _setting(path: Path, section: str, key: str) -> Any:
     try:
-        return number(yaml.safe_load(path.read_bytes())["kl"]["target"])
+        return yaml.safe_load(path.read_bytes())[section][key]
     except (OSError, yaml.YAMLError, LookupError, TypeError):
         return None
+
+
+def _goal(path: Path) -> GoalConfig:
+    try:
+        return GoalConfig(**{key: _setting(path, "goal", key) for key in GoalConfig.model_fields})
+    except ValueError:
+        return GoalConfig()
 
 
 def _samples(path: Path) -> list[Sample]:

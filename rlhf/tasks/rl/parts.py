@@ -21,14 +21,27 @@ class Parts(NamedTuple):
     actor: Placed
     sampler: Sampler
     reward: Reward
+    second_opinions: list[Reward]
+    """One, or none."""
 
 
 def load_parts(inputs: Inputs, engine: Engine, note: Callable[[str], None], *, trainable: bool) -> Parts:
     """Models are loaded and placed one at a time, so that no rank holds more than one of them whole."""
-    config, tokenizer, prompts = inputs
+    config, _, prompts = inputs
     reward = Reward(config, engine, note)
     steps = total_steps(config.train, len(prompts.train) * config.answers_per_prompt)
     reward.expect(steps, prompts.unread_columns)
+    second = []
+    if config.eval.reward:
+        second.append(Reward(config.model_copy(update={"reward": config.eval.reward}), engine, note))
+        second[0].expect(steps, [])
+    return Parts(*load_sampler(inputs, engine, note, trainable=trainable), reward, second)
+
+
+def load_sampler(
+    inputs: Inputs, engine: Engine, note: Callable[[str], None], *, trainable: bool
+) -> tuple[Placed, Sampler]:
+    config, tokenizer, prompts = inputs
     note(f"Loading {config.actor.model}")
     torch.manual_seed(config.seed)
     options = learner_options(config, engine, config.actor.lora_rank)
@@ -53,4 +66,4 @@ def load_parts(inputs: Inputs, engine: Engine, note: Callable[[str], None], *, t
     if crossed := pin_long_rope(module, longest):
         note(f"Sequences may pass {crossed} tokens, so LongRoPE's long factors are used for all of them.")
     pin_long_rope(reference.module, longest)
-    return Parts(actor, Sampler(config, engine.ranks, vocabulary, reference), reward)
+    return actor, Sampler(config, engine.ranks, vocabulary, reference)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
@@ -10,14 +12,15 @@ from rlhf.algorithms.kl import KLController
 from rlhf.algorithms.registry import ALGORITHMS
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
-from rlhf.engine.base import WEIGHT, Engine, Learner
+from rlhf.engine.base import Engine, Learner
 from rlhf.guards.health import Figure, Health
 from rlhf.guards.history import StepNumbers
 from rlhf.guards.verdict import Verdict
 from rlhf.judge.evaluation import Evaluator
-from rlhf.judge.probe import Probe
+from rlhf.judge.judge import Judge
 from rlhf.loop.task import Pace, Step
 from rlhf.loop.updates import Updates
+from rlhf.rewards.junk import profile_reward
 from rlhf.rewards.total import Scores
 from rlhf.rollout.sampler import Rollout
 from rlhf.runs.export import export
@@ -43,22 +46,35 @@ class RLTask:
         self.updater = Updater(inputs, engine, self.actor, self.algorithm)
         for line in self.updater.pretraining_text.notes if self.updater.pretraining_text else ():
             note(line)
-        self.probe = Probe(config, parts.sampler, prompts.train)
-        self.evaluator = Evaluator(parts.sampler, parts.reward, prompts, config.eval.answers)
-        self.baseline = Baseline(config, parts.sampler.vocabulary)
+        self.judge = Judge(config, parts.sampler, prompts.train, prompts.held_out)
+        self.evaluator = Evaluator(
+            parts.sampler, [parts.reward, *parts.second_opinions], prompts, config.eval.answers
+        )
         self.kl = KLController(config.kl.coefficient, config.kl.target)
-        self.states: dict[str, Stateful] = {"baseline": self.baseline, "kl_factor": self.kl}
-        self.states |= self.algorithm.states
-        self.rewound = ["kl_factor", *self.algorithm.states]
+        self.states: dict[str, Stateful] = {"kl_factor": self.kl, **self.algorithm.states}
+        self.rewound = list(self.algorithm.states)
         self.origin = origin.of_settings(config) | origin.of_contents(prompts, parts, self.learners)
         self._draws = Draws(config, prompts.train)
 
-    def start(self, junk_pairs: int = _QUICK_JUNK_PAIRS) -> list[Finding]:
-        self._note("Calibrating on the reference's answers")
-        self.parts.reward.seed(0)
-        rollout, self.reward_profile = self.baseline.measure(self.probe, self.parts.reward, junk_pairs)
+    def begin(self, stored: dict[str, Any] | None, junk_pairs: int = _QUICK_JUNK_PAIRS) -> list[Finding]:
+        self._note("Measuring the reference's answers")
+        baseline = self.states["baseline"] = self.baseline = Baseline(self.config, self.judge)
+        if stored:
+            baseline.load_state_dict(stored["baseline"])
+            if baseline.calibration.mean is None:
+                baseline.calibrate(self.parts.reward)
+            return []
+        rollout, scores = baseline.rollout, baseline.calibrate(self.parts.reward)
         self.algorithm.calibrate(rollout.answers)
-        return self.reward_profile.findings() if self.reward_profile else []
+        score = partial(self.parts.reward.score_texts, tokenizer=self.parts.sampler.vocabulary.tokenizer)
+        profile = profile_reward(score, rollout.prompts, rollout.texts, scores, junk_pairs, self.config.goal)
+        self.reward_profile = profile
+        two_words = replace(rollout.stats[0], content=2, distinct=1.0, marker_tokens=0)
+        return (
+            profile.findings(baseline.floor > 2 or any(baseline.faults([two_words], False)))
+            if profile
+            else []
+        )
 
     def step(self, pace: Pace) -> Step:
         self.parts.reward.seed(pace.step)
@@ -84,6 +100,8 @@ class RLTask:
             self.baseline.floor,
             updates.fault,
             updates.overflow,
+            self._held_back(rollout, scores, pace),
+            self._sampler_disagrees(updates),
         )
         shown = zip(rollout.prompts[: self.config.log.samples], rollout.texts, scores.total, strict=False)
         samples = [{"step": pace.step, "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
@@ -103,14 +121,42 @@ class RLTask:
     def reference_figures(self) -> dict[str, Any]:
         return self.baseline.summary()
 
-    def verdict(self, step: int) -> Verdict:
-        return self.probe.verdict(step, self.learners)
+    def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
+        for owner, learner in self.learners.items():
+            learner.make_room()
+            if name := learner.broken_weight():
+                return Verdict.non_finite(step, f"weights in the {owner}'s {name}")
+        return (self.judge.admit if final else self.judge.probe)(self.actor, step, hasty)
+
+    def glance(self, step: int) -> bool:
+        return self.judge.glance(self.actor, step)
+
+    def mean_reward(self, verdict: Verdict) -> Figure | None:
+        scores = list(filter(math.isfinite, self.parts.reward.score_answers(verdict.answers).total))
+        return Figure.of(scores) if len(scores) > 1 else None
 
     def evaluate(self) -> dict[str, Any] | None:
-        return self.evaluator.evaluate(self.actor)[0] if self.config.eval.answers else None
+        return self.evaluator.evaluate(self.actor) if self.config.eval.answers else None
 
-    def export(self, learner: str, folder: Path, field: str = WEIGHT) -> None:
-        export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks, field)
+    def export(self, learner: str, folder: Path) -> None:
+        export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks)
+
+    def _held_back(self, rollout: Rollout, scores: Scores, pace: Pace) -> list[tuple[float, str]]:
+        faults = self.baseline.faults(rollout.stats, pace.policy.ever_tightened)
+        floor = (
+            self.baseline.floor if self.baseline.floor > (self.config.goal.answer_words or (1,))[0] else -1
+        )
+        return [
+            (score, fault or ("eos_collapse" if answer.content <= floor else ""))
+            for score, fault, answer in zip(scores.total, faults, rollout.stats, strict=True)
+            if math.isfinite(score)
+        ]
+
+    def _sampler_disagrees(self, updates: Updates) -> bool:
+        gap = updates.mean("logprob_mismatch") or 0.0
+        if self.engine.dtype.itemsize == 4:
+            return gap > 0.05
+        return gap > 1 and updates.figures["drift"][0] > 0.02  # in 16 bits, single tokens do stray
 
     def _draw(self, pace: Pace, kl_coefficient: float, redraw: int = 0) -> tuple[Batch, Scores, list[float]]:
         """With its scores: raw, and calibrated."""
@@ -127,6 +173,7 @@ class RLTask:
         by_learner = [f"{name}_{figure}" for figure in ("loss", "grad_norm") for name in self.learners]
         return {
             "reward": _finite_mean(scores.total),
+            "reward_std": _finite_spread(scores.total),
             **{f"reward/{name}": _finite_mean(part) for name, part in scores.parts.items()},
             "kl": health.kl.mean if rollout.reference else None,
             **health.summary(),
@@ -144,3 +191,8 @@ class RLTask:
 def _finite_mean(values: Iterable[float | None]) -> float | None:
     finite = [value for value in values if value is not None and math.isfinite(value)]
     return fmean(finite) if finite else None
+
+
+def _finite_spread(values: Iterable[float]) -> float | None:
+    finite = list(filter(math.isfinite, values))
+    return Figure.of(finite).error * math.sqrt(len(finite)) if len(finite) > 1 else None

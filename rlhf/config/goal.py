@@ -1,0 +1,35 @@
+"""What the user wants of an answer, where that is not what the reference gives."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from rlhf.config.section import Section
+
+FEW_WORDS = 4
+"""Shorter answers are a task of their own kind: their length says nothing, and they often coincide."""
+
+
+class GoalConfig(Section):
+    answer_words: tuple[int, int] | None = None
+    """The shortest and longest answer that is wanted, as in `[1, 5]`. Default: near the reference's."""
+    same_answers: bool | None = None
+    """Many prompts rightly share an answer, as in classification. Default: if answers have under 4 words."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.answer_words and not 1 <= self.answer_words[0] <= self.answer_words[1]:
+            raise ValueError("answer_words is the shortest and the longest length, from 1 up, as in [1, 5]")
+        return self
+
+    @property
+    def tolerates_sameness(self) -> bool:
+        """So few words are asked for that answers may coincide, though the user has not said so."""
+        return (
+            self.same_answers is None and self.answer_words is not None and self.answer_words[1] < FEW_WORDS
+        )
+
+    def allows_sameness(self, reference_words: float) -> bool:
+        if self.same_answers is not None:
+            return self.same_answers
+        return self.tolerates_sameness or reference_words < FEW_WORDS

@@ -1,0 +1,113 @@
+"""The judge's measures, on answers whose surprise is given."""
+
+import random
+
+import pytest
+
+from rlhf.config.goal import GoalConfig
+from rlhf.core.words import words
+from rlhf.guards.health import AnswerStats
+from rlhf.guards.verdict import Verdict
+from rlhf.judge.measures import Comparison
+from rlhf.judge.reading import Reading, SampledReading, Survey
+
+NO_GOAL = GoalConfig()
+
+
+def survey(seed, spoil=lambda tokens, chance: tokens, greedy=None, relevance=6.0, spell=lambda t: f" w{t}"):
+    """Tokens from 1000 up surprise the reference by 6 nats."""
+    chance, sampled, greedy_answers = random.Random(seed), [], {}
+    for prompt in map(str, range(128)):
+        tokens = spoil(chance.sample(range(1000), chance.randint(8, 20)), chance)
+        text = "".join(map(spell, tokens))
+        surprises = [chance.gauss(0, 1) + 6 * (token >= 1000) for token in tokens]
+        stats = AnswerStats(len(tokens), tokens=len(tokens))
+        sampled.append(
+            SampledReading(prompt, text, words(text), tokens, surprises, chance.gauss(relevance, 3), stats)
+        )
+        text = greedy(text, chance) if greedy else text
+        greedy_answers[prompt] = Reading(prompt, text, words(text))
+    return Survey(sampled, greedy_answers)
+
+
+def kinds(actor, goal=NO_GOAL):
+    return {
+        found.kind for found in Verdict.of(Comparison(actor, survey(0), goal, 6.0).symptoms(), 1).findings
+    }
+
+
+def test_other_answers_of_the_same_model_are_verified():
+    for seed in range(1, 11):
+        assert Verdict.of(Comparison(survey(seed), survey(0), NO_GOAL, 6.0).symptoms(), 1).verified
+
+
+def test_a_learned_format_is_no_gibberish_but_the_same_surprise_in_changing_tokens_is():
+    def tagged(tokens, chance):
+        return [1000, 1001, *tokens[:4], 1002, 1003, 1004, *tokens[4:], 1005]
+
+    def noisy(tokens, chance):
+        return [chance.randrange(1000, 9000) if token >= 1000 else token for token in tagged(tokens, chance)]
+
+    assert kinds(survey(1, tagged)) == set()
+    assert kinds(survey(1, noisy)) == {"gibberish"}
+
+
+def test_a_favourite_token_strewn_everywhere_is_no_format():
+    assert "gibberish" in kinds(
+        survey(1, lambda tokens, chance: [t if chance.random() < 0.8 else 1000 for t in tokens])
+    )
+
+
+def test_words_in_many_pieces_are_gibberish_only_if_they_surprise():
+    def glued(token):
+        return f"{' ' * (token % 3 != 0)}w{token}"
+
+    def slightly_odd(tokens, chance):
+        return [chance.randrange(1000, 9000) if chance.random() < 0.055 else token for token in tokens]
+
+    assert kinds(survey(1, spell=glued)) == kinds(survey(1, slightly_odd)) == set()
+    assert kinds(survey(1, slightly_odd, spell=glued)) == {"gibberish"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "greedy"),
+    [
+        (
+            "mode_collapse",
+            lambda text, chance: "I am not sure what you mean." if chance.random() < 0.7 else text,
+        ),
+        ("repetition", lambda text, chance: text * 3),
+        ("eos_collapse", lambda text, chance: "..." if chance.random() < 0.3 else text),
+    ],
+)
+def test_faults_that_only_greedy_answers_show(kind, greedy):
+    assert kinds(survey(1, greedy=greedy)) == {kind}
+
+
+def test_answers_may_ignore_the_prompt_only_if_that_is_the_goal():
+    constant = survey(1, greedy=lambda text, chance: "The label of this review is positive.", relevance=0.0)
+    assert kinds(constant) == {"mode_collapse", "off_topic"}
+    assert kinds(constant, GoalConfig(same_answers=True)) == set()
+
+
+def test_a_few_words_with_one_given_are_sound_once_they_are_the_goal():
+    brief = survey(1, lambda tokens, chance: chance.sample([*tokens[:2], 1000], 3))
+    assert kinds(brief) >= {"eos_collapse", "gibberish"}
+    assert kinds(brief, GoalConfig(answer_words=(1, 3))) == set()
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "loops"),
+    [
+        ("今天天气很好，我们去公园。", 11, False),
+        ("好的好的好的好的好的", 10, True),
+        ("for i in range(10):\n        total += prices[i]  # --------", 8, False),
+        ("3.14159, 1000000000000 and 0.333333333333", 6, False),
+        ("Yestanistististististakes.", 1, True),
+        ("Great!!!!!!!!!!", 1, True),
+        ("I don't know... — really?!", 4, False),
+        ("यह हिंदी में है", 4, False),
+    ],
+)
+def test_words_and_loops_in_other_scripts_code_and_numbers(text, count, loops):
+    assert (len(words(text)), Reading("", text, words(text)).loops) == (count, loops)
