@@ -1,4 +1,4 @@
-"""The guards in real runs. `benchmarks/guards.py` has more scenarios and seeds."""
+"""The guards in real runs. `benchmarks/soundness` has more scenarios and seeds."""
 
 import math
 
