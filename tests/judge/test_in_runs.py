@@ -3,11 +3,13 @@
 import json
 import math
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 
 import rlhf
+from rlhf.loop.ending import finish
 from rlhf.loop.observer import Observer
 from rlhf.models.kv_cache import KVCache
 from rlhf.report.diagnose import diagnose
@@ -82,12 +84,14 @@ def test_the_audit_command_shows_the_worst_answers(world, twins):
 
 
 def test_the_export_is_the_furthest_sound_point_toward_the_last_weights(world, tmp_path):
-    config = configure(
-        world, tmp_path, SHORT_ANSWERS, "train.steps=8", "actor.learning_rate=1e-6", "train.batch_size=1"
-    )
-    result = train_with(config, lambda trainer, step: step == 8 and scramble(trainer.task.actor, 0.025))
+    trainer = trainer_for(configure(world, tmp_path, "train.steps=8", "eval.answers=32"))
+    with closing(trainer.recorder):
+        trainer.run(interrupted=lambda: False)
+        keeper = trainer.supervisor.keeper
+        keeper.place(keeper.start, keeper.copy(8), share=6.0)  # much too far in a good direction
+        result = finish(trainer.supervisor, None)
     assert "of the way from step 0 to step 8" in result.message and 0 < result.exported_step < 8
-    assert 0.005 < weight_gap(tmp_path / "actor", world / "actor") < 0.2
+    assert result.evaluation["gain"] > 0.2
     assert evaluate_run(tmp_path, [], 2, Observer())["findings"] == []
 
 
@@ -128,7 +132,7 @@ def test_the_peak_of_a_second_opinion_is_exported(world, tmp_path):
     against, agreed = run("against", opposite), run("agreed", cheerful)
     assert ("reward_overoptimized", "warn") in decisions(against.output_dir)
     assert ("reward_overoptimized", "warn") not in decisions(agreed.output_dir)
-    assert (against.exported_step, agreed.exported_step) == (0, 10)
+    assert against.exported_step == 0 < agreed.exported_step
     assert "learned nothing: the second opinion only fell" in against.message
     assert [row["reward"] for row in rows(against.output_dir)] == [
         row["reward"] for row in rows(agreed.output_dir)

@@ -37,9 +37,14 @@ def test_a_resume_makes_the_steps_that_the_release_made(folder, run):
     resume(folder, run)
     expected = STORED / "expected" / run
     for log in ("metrics", "samples", "events"):
-        assert_holds(rows(folder / run, log), rows(STORED / run, log) + rows(expected, log), log)
-    for export in ("actor", "actor_ema") if run == "full" else ("actor",):
-        weights = load_file(folder / run / export / "model.safetensors")
+        released = rows(STORED / run, log) + rows(expected, log)
+        # The judge now refuses the full run's last weights, which loop: its events follow the released ones.
+        assert_holds(rows(folder / run, log)[: len(released) if log == "events" else None], released, log)
+    last = load_file(max((folder / run / "checkpoints").iterdir()) / "tensors-00000.safetensors")
+    for export, field in (("actor", "weight"), ("actor_ema", "ema")) if run == "full" else (("actor", None),):
+        prefix = f"actor/{field}/transformer."
+        weights = {name.removeprefix(prefix): last[name] for name in last if name.startswith(prefix)}
+        weights = weights if field else load_file(folder / run / export / "model.safetensors")
         released = load_file(expected / f"{export}.safetensors")
         torch.testing.assert_close(weights, released, rtol=0, atol=ROUNDING)
 
