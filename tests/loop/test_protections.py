@@ -78,8 +78,9 @@ def test_the_floor_lets_no_empty_answer_into_training(world, tmp_path, often_sil
 
 def test_the_hold_keeps_the_actor_from_leaning_on_the_floor(world, tmp_path):
     """Ending after a sentence pays above the floor, and the habit spreads to where PPO cannot see it."""
-    lengths = ("generation.min_answer_tokens=8", "generation.max_answer_tokens=32")
-    train(world, tmp_path, silence, *lengths, "actor.learning_rate=1e-3", "train.steps=22")
+    lengths = ("generation.min_answer_tokens=7", "generation.max_answer_tokens=32", "guards.probe_answers=8")
+    others_off = "guards.warn_only=[eos_collapse,gibberish,repetition,mode_collapse,off_topic]"
+    train(world, tmp_path, silence, *lengths, others_off, "actor.learning_rate=1e-3", "train.steps=22")
     early_end = column(tmp_path, "early_end")
     worst_stretch = max(fmean(early_end[start : start + 8]) for start in range(len(early_end) - 7))
     assert early_end[0] < worst_stretch < 0.42
