@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlhf.core.streams import Stream
-from rlhf.core.words import words
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
 from rlhf.judge.reading import Reading, SampledReading, Survey
@@ -18,7 +17,7 @@ def survey(
     rollout = sampler.roll_out(model, prompts, stream, start, for_reading=True)
     if rollout.fault:
         return Survey(), rollout
-    ranks, markers = sampler.ranks, sampler.vocabulary.markers
+    ranks, vocabulary = sampler.ranks, sampler.vocabulary
     others = ranks.share([*prompts[1:], prompts[0]])
     misplaced = [replace(answer, prompt=other) for answer, other in zip(rollout.answers, others, strict=True)]
     elsewhere = sampler.replay_reference(misplaced, rollout.distribution)
@@ -33,7 +32,7 @@ def survey(
             )
         )
     sampled = [
-        SampledReading(prompt.text, text, words(text, markers), tokens, surprises, relevance, stats)
+        SampledReading(prompt.text, text, vocabulary.words(text), tokens, surprises, relevance, stats)
         for prompt, text, (tokens, surprises, relevance), stats in zip(
             prompts, rollout.texts, ranks.join(own), rollout.stats, strict=True
         )
@@ -44,4 +43,4 @@ def survey(
 def greedy_readings(sampler: Sampler, model: Placed, prompts: Sequence[Prompt]) -> dict[str, Reading]:
     distinct = {prompt.text: prompt for prompt in prompts}
     texts = zip(distinct, sampler.greedy_texts(model, list(distinct.values())), strict=True)
-    return {prompt: Reading(prompt, text, words(text, sampler.vocabulary.markers)) for prompt, text in texts}
+    return {prompt: Reading(prompt, text, sampler.vocabulary.words(text)) for prompt, text in texts}

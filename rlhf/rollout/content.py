@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.core.words import COMMON_END_MARKERS, INVISIBLE
+from rlhf.core.words import COMMON_END_MARKERS, INVISIBLE, words
 from rlhf.rollout.stop_strings import StopStrings
 
 _REASONING_TAG = re.compile(
@@ -100,6 +100,9 @@ class Vocabulary:
         known = [i for i in answer if self._texts[i] and i not in self._unspelled]
         before, whole = self.tokenizer.batch_decode([tail, tail + known])
         return str(whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(known))
+
+    def words(self, text: str) -> list[str]:
+        return words(text, [*self.markers, *self.tags.values()])
 
     def _traits(self, text: str) -> _Traits:
         core = text.strip().strip(INVISIBLE)

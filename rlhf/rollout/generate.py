@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.core.words import distinct_share, spells_marker, words
+from rlhf.core.words import distinct_share, spells_marker
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
 from rlhf.engine.graphs import Replayed
@@ -119,7 +119,7 @@ class _Tape:
             tokens = all_tokens[row][:length]
             text = vocabulary.text(prompt.tokens, tokens)
             text, closing_tag = vocabulary.stops.split(text) if vocabulary.stops else (text, "")
-            answer_words = words(text, [*vocabulary.markers, *vocabulary.tags.values()])
+            answer_words = vocabulary.words(text)
             stats = AnswerStats(
                 content=content[row][length - 1] if answer_words else 0,
                 finished=bool(ends[row][length - 1]),
