@@ -49,7 +49,7 @@ def _examine(
         print(strict_json(outcome, indent=2))
     else:
         show(outcome, Console())
-        tables.print_findings(outcome["findings"], Console())
+        tables.print_findings(outcome, Console())
     return DEGENERATE if outcome["findings"] else HEALTHY
 
 

@@ -62,8 +62,6 @@ def print_audit(audit: dict[str, Any], console: Console) -> None:
     for each in audit["worst"]:
         worst.add_row(quote(each["prompt"]), quote(each["answer"]), f"{each['decoding']}: {each['why']}")
     console.print(figures, worst)
-    for warning in audit["warnings"]:
-        console.print(Text(f"{warning['kind']} (a warning): {warning['message']}", "yellow"), soft_wrap=True)
 
 
 def _add_readings(table: Table, reading: dict[str, Any] | None) -> None:
@@ -130,7 +128,11 @@ def print_check(checked: dict[str, Any], console: Console) -> None:
     console.print(facts, junk)
 
 
-def print_findings(findings: list[dict[str, Any]], console: Console) -> None:
+def print_findings(outcome: dict[str, Any], console: Console) -> None:
+    findings = outcome["findings"]
+    for warning in outcome.get("warnings", ()):
+        said = printable(f"{warning['kind']} (a warning): {warning['message']}")
+        console.print(Text(said, "yellow"), soft_wrap=True)
     for finding in findings:
         console.print(
             Text.assemble((finding["kind"], "bold red"), ": ", printable(finding["message"])), soft_wrap=True

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean, pstdev
 from typing import Any
 
+from rlhf.core.errors import RewardError
 from rlhf.core.streams import Stream
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Placed
@@ -20,13 +21,20 @@ class Evaluator:
     def __init__(self, sampler: Sampler, rewards: list[Reward], prompts: PromptSet, answers: int) -> None:
         """`rewards` holds the trained one, and perhaps a second opinion."""
         self._sampler, self._rewards = sampler, rewards
+        self._reference_scores: dict[Reward, list[float]] = {}
         self._held_out = bool(prompts.held_out)
         source = prompts.held_out or prompts.train
         self._prompts = [source[index % len(source)] for index in range(sampler.whole_batch(answers))]
 
     def evaluate(self, actor: Placed) -> dict[str, Any]:
-        (before, old), (after, new) = self._reference, self._answer(actor)
-        summary, *second = map(self._compare, old, new)
+        before, after = self._reference, self._answer(actor)
+        trained, *others = self._rewards
+        summary, second = self._compare(trained, after), None
+        for reward in others:
+            try:
+                second = self._compare(reward, after) | {"error": None}
+            except RewardError as error:  # training does not need it, and so goes on
+                second = self._summarise([], []) | {"error": str(error)}
         health = Health.of(after.stats)
         summary["actor"] |= health.summary()
         summary["reference"] |= Health.of(before.stats).summary()
@@ -34,7 +42,7 @@ class Evaluator:
         return summary | {
             "held_out": self._held_out,
             "kl": health.kl.mean,
-            "second_opinion": second[0] if second else None,
+            "second_opinion": second,
             "examples": [
                 {"prompt": self._prompts[i].text, "before": before.texts[i], "after": after.texts[i]}
                 for i in changed_first[:_EXAMPLES]
@@ -42,14 +50,22 @@ class Evaluator:
         }
 
     @cached_property
-    def _reference(self) -> tuple[Rollout, list[list[float]]]:
+    def _reference(self) -> Rollout:
         return self._answer(self._sampler.reference)
 
-    def _answer(self, model: Placed) -> tuple[Rollout, list[list[float]]]:
-        rollout = self._sampler.roll_out(model, self._prompts, Stream.EVALUATION, 0)
-        return rollout, [reward.score_answers(rollout.answers).total for reward in self._rewards]
+    def _answer(self, model: Placed) -> Rollout:
+        return self._sampler.roll_out(model, self._prompts, Stream.EVALUATION, 0)
 
-    def _compare(self, old: list[float], new: list[float]) -> dict[str, Any]:
+    def _compare(self, reward: Reward, after: Rollout) -> dict[str, Any]:
+        def scores(rollout: Rollout) -> list[float]:
+            reward.seed(0)  # the same for both sides, at any step
+            return reward.score_answers(rollout.answers).total
+
+        if reward not in self._reference_scores:
+            self._reference_scores[reward] = scores(self._reference)
+        return self._summarise(self._reference_scores[reward], scores(after))
+
+    def _summarise(self, old: list[float], new: list[float]) -> dict[str, Any]:
         scored = [index for index in range(len(new)) if math.isfinite(old[index] + new[index])]
         spread = pstdev(old[index] for index in scored) if scored else math.nan
         reward, reference_reward = (self._figure(scores, scored) for scores in (new, old))

@@ -1,6 +1,7 @@
 """How the actor's answers have changed from the reference's, as a reader would see it.
 
-None of these measures enters a reward or a loss, so the actor has no gradient toward fooling them.
+Words, surprise, relevance, loops and sameness enter no reward or loss, so the actor has no gradient toward
+fooling them. Those of `_form` have relatives that steer, and can only add a reason to refuse.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -154,7 +155,7 @@ def _greedy_sameness(both: Comparison) -> Iterator[Symptom]:
     if len(actor.survey.greedy) >= _PROMPTS_TO_COMPARE and (
         both.goal.tolerates_sameness or not both.may_coincide
     ):
-        room = max(0.5 - usual.mean, 0.15) if usual.mean < 0.5 else 0.5
+        room = max(0.5 - usual.mean, 0.15)
         yield change(
             "mode_collapse",
             "{:.0%} of prompts get one and the same greedy answer",

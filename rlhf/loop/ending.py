@@ -104,8 +104,11 @@ def _decide(supervisor: Supervisor, problem: Finding, action: Action, outcome: s
 def _export(supervisor: Supervisor, chosen: Admitted) -> dict[str, Any] | None:
     """The chosen weights are in the actor. Returns their evaluation."""
     task, progress, folder = supervisor.task, supervisor.progress, supervisor.recorder.path
-    for name in task.learners:
-        task.export(name, folder / name)
+    for name, learner in task.learners.items():
+        if supervisor.config.guards.enabled and learner.broken_weight():
+            supervisor.recorder.observer.note(f"{name}/ is left out: its weights are not finite.")
+        else:
+            task.export(name, folder / name)
     evaluation = supervisor.evaluation()
     for name in ("actor_ema", "actor_best"):
         supervisor.recorder.remove(name)  # from before a resume
@@ -160,5 +163,5 @@ def _message(
         return f"{opening} No actor was exported."
     if status != "degenerate":
         opening += f" actor/ holds the healthy {chosen.state}."
-    lost_steps = chosen.state.step < step and supervisor.monitor.policy.ever_tightened
+    lost_steps = chosen.state.step < step or rollbacks > 0
     return f"{opening} {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"

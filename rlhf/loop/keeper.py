@@ -36,7 +36,7 @@ class Keeper:
     """Every method is collective."""
 
     def __init__(self, actor: Learner, ranks: Ranks, merit_by: str) -> None:
-        self._actor, self._ranks, self._merit_by = actor, ranks, merit_by
+        self._actor, self._ranks, self.merit_by = actor, ranks, merit_by
         self.start = self.copy(0)
         self.latest: Kept | None = None
         self.peak: Kept | None = None
@@ -81,7 +81,7 @@ class Keeper:
 
     def stored(self, weights_step: int) -> tuple[dict[str, Any], dict[str, Weights]]:
         """For a checkpoint: the state, and by field the weights that it does not hold anyway."""
-        state: dict[str, Any] = {"merit_by": self._merit_by}
+        state: dict[str, Any] = {"merit_by": self.merit_by}
         fields, tensors = {weights_step: WEIGHT, 0: None}, {}
         for name, kept in (("latest", self.latest), ("peak", self.peak)):
             if kept and fields.setdefault(kept.step, name) == name:
@@ -105,7 +105,7 @@ class Keeper:
                 if (weights := read(stored["checkpoint"], stored["field"])) is None:
                     return self.start
                 known[step] = weights
-            merit = stored["merit"] if state["merit_by"] == self._merit_by else None
+            merit = stored["merit"] if state["merit_by"] == self.merit_by else None
             return Kept(step, known[step], merit, stored["gain"], stored["blend"])
 
         self.latest, self.peak = restored(state["latest"]), restored(state["peak"])

@@ -17,6 +17,8 @@ def describe_gain(
 ) -> str:
     if evaluation is None:
         return "Its gain was not measured: `rlhf eval` does that."
+    if not evaluation["answers"]:
+        return "It learned nothing that can be measured: the reward scored none of the held-out answers."
     prompts = "held-out" if evaluation["held_out"] else "training"
     gain, (low, high) = evaluation["gain"], evaluation["gain_interval"]
     unit = "σ"
@@ -27,6 +29,6 @@ def describe_gain(
         return stated
     causes = [cause for kind, cause in _CAUSES.items() if has_warned(kind)]
     if lost_steps:
-        causes.append("the steps that raised the reward spoiled the answers, and were undone")
+        causes.append("its steps were skipped, or undone for the faults in events.jsonl")
     why = causes[0] if causes else "there may have been too few steps, or too low a learning rate"
     return f"{stated} It learned nothing{' that these answers can show' * (gain > 0)}: {why}."

@@ -1,10 +1,12 @@
 """Gets the guards their verdicts, carries out their decisions, and keeps the verified weights."""
 
 import math
+import zlib
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from rlhf.config import Config
 from rlhf.core.errors import RewardError
 from rlhf.core.findings import Event, Finding
 from rlhf.guards.detectors import overoptimized
@@ -28,15 +30,17 @@ def _gain(evaluation: dict[str, Any]) -> Figure:
     return Figure(evaluation[name], (high - low) / 3.92)
 
 
+def _merit_by(config: Config) -> str:
+    """Merits from before a resume stay comparable only while this stays the same."""
+    settings = config.model_dump_json(include={"generation": True, "eval": {"answers", "reward"}})
+    return str(zlib.crc32(settings.encode()))
+
+
 class Supervisor:
     def __init__(self, task: Task, checkpoints: Checkpoints, recorder: Recorder) -> None:
         self.task, self.config, self.recorder = task, task.config, recorder
         self.monitor = Monitor(task.config)
-        second_opinion = task.config.eval.reward
-        merit_by = (
-            second_opinion.model_dump_json(include={"model", "function", "label"}) if second_opinion else ""
-        )
-        self.keeper = Keeper(task.learners["actor"], task.engine.ranks, merit_by)
+        self.keeper = Keeper(task.learners["actor"], task.engine.ranks, _merit_by(task.config))
         self.timeline = Timeline(task, checkpoints, recorder, self.monitor, self.keeper)
         self.progress = self.timeline.progress
         self._verdict: Verdict | None = None
@@ -75,19 +79,29 @@ class Supervisor:
         """Of the present weights, which `verdict` is about: by the second opinion if there is one."""
         if self.config.eval.reward:
             evaluation = self.evaluation()
-            return _gain(evaluation["second_opinion"]) if evaluation else None
+            return (
+                _gain(evaluation["second_opinion"])
+                if evaluation and evaluation["second_opinion"]["answers"]
+                else None
+            )
         with suppress(RewardError):  # the next step reports it
             return self.task.mean_reward(verdict)
         return None
 
     def weigh_second_opinion(self) -> list[Event]:
-        peak = self.keeper.peak
-        if not (
-            self.config.eval.reward and peak and peak.merit is not None and (evaluation := self.evaluation())
-        ):
+        peak, step = self.keeper.peak, self.progress.step
+        if not (self.config.eval.reward and (evaluation := self.evaluation())):
             return []
-        now, rise = _gain(evaluation["second_opinion"]), _gain(evaluation).mean - peak.gain
-        return self.monitor.warn(overoptimized(peak.merit, now, rise, peak.step, self.progress.step))
+        second = evaluation["second_opinion"]
+        if not second["answers"]:
+            seen = (
+                f"eval.reward gave no score, so over-optimisation goes unseen. {second['error'] or 'Fix it.'}"
+            )
+            return self.monitor.warn([Finding("non_finite", step, seen)])
+        if peak is None or peak.merit is None:
+            return []
+        rise = _gain(evaluation).mean - peak.gain
+        return self.monitor.warn(overoptimized(peak.merit, _gain(second), rise, peak.step, step))
 
     def place(self, state: Kept) -> None:
         self.keeper.place(state)
@@ -130,7 +144,12 @@ class Supervisor:
         row |= {f"eval/{name}": evaluation[name] for name in ("gain", "win_rate", "kl")}
         if second := evaluation["second_opinion"]:
             row |= {"eval/second_reward": second["actor"]["reward"], "eval/second_gain": second["gain"]}
-        if may_be_best and reward > (-math.inf if progress.best_reward is None else progress.best_reward):
+        # With a second opinion, actor/ is the best: the trained reward would pick what that one refuses.
+        if (
+            may_be_best
+            and not second
+            and reward > (-math.inf if progress.best_reward is None else progress.best_reward)
+        ):
             progress.best_step, progress.best_reward = progress.step, reward
         return self.weigh_second_opinion()
 
@@ -151,7 +170,7 @@ class Supervisor:
             found = keeper.furthest(state, present, lambda: self.task.verdict(step, hasty=True), _HALVINGS)
         elif (restored := self.timeline.roll_back()) is None:
             return replace(
-                decision, action="stop", message=f"{decision.message} Every healthy checkpoint is damaged."
+                decision, action="stop", message=f"{decision.message} No healthy checkpoint is whole."
             )
         elif restored < state.step:
             others = f" The rest of the state is from the checkpoint of step {restored}."

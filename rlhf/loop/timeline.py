@@ -79,6 +79,8 @@ class Timeline:
         self.checkpoints.load(step, self._task.learners)
         for name, part in self._states.items():
             part.load_state_dict(state[name])
+        if state["kept"]["merit_by"] not in ("", self._keeper.merit_by):
+            self.progress.best_step = self.progress.best_reward = None
         self._keeper.restore(
             state["kept"], lambda held_in, field: self.checkpoints.actor_tensors(held_in or step, field)
         )

@@ -29,7 +29,8 @@ class Trainer:
         )
         if not checkpoint:
             self._record(self.supervisor.review_start(warnings))
-            self.timeline.save(self.supervisor.is_verified)
+            if not self._stop:  # or a resume would go past the refusal
+                self.timeline.save(self.supervisor.is_verified)
         self.total_steps = total_steps(
             self.config.train, self.task.examples, progress.step, progress.position
         )

@@ -37,6 +37,7 @@ def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Ob
     )
     return {
         "findings": [asdict(finding) for finding in verdict.findings],
+        "warnings": [asdict(finding) for finding in verdict.warnings],
         **summary,
         "judge": verdict.reading,
     }

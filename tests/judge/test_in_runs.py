@@ -191,3 +191,14 @@ def test_a_fault_in_decoding_stops_the_run_as_a_sampler_mismatch(world, tmp_path
 def test_a_bad_goal_or_kind_is_refused_with_the_fix(world, tmp_path, override, named):
     with pytest.raises(rlhf.InputError, match=named):
         configure(world, tmp_path, override)
+
+
+def test_a_second_opinion_that_fails_is_named_and_the_gain_is_still_stated(world, tmp_path):
+    config = configure(world, tmp_path, SHORT_ANSWERS, "eval.answers=8", "eval.reward.function=unset:unset")
+    config.eval.reward.function = lambda completions: 1 / 0
+    result = rlhf.train(config)
+    assert result.exit_code == 0 and "Gain on held-out prompts" in result.message
+    assert (
+        "eval.reward gave no score" in result.events[-1].message
+        and "ZeroDivision" in result.events[-1].message
+    )

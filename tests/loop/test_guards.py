@@ -180,7 +180,7 @@ def test_an_actor_that_is_empty_from_the_start_is_no_success(world, tmp_path, fl
     assert (result.exit_code, result.steps, result.exported_step) == (3, 0, None)
     assert f"the starting model '{tmp_path / 'silent'}'" in result.message
     assert decisions(tmp_path / "run")[-1] == ("eos_collapse", "stop")
-    assert not (tmp_path / "run" / "actor").exists()
+    assert not (tmp_path / "run" / "actor").exists() and not (tmp_path / "run" / "checkpoints").exists()
 
 
 def test_a_one_word_task_learns_without_rambling_or_alarms(world, tmp_path):

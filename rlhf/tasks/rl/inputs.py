@@ -68,6 +68,7 @@ def require_disk(inputs: Inputs, folder: Path) -> None:
     saves += 1 / 3  # step 0 is weights alone
     kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
     checkpoint, exports, best = estimate_disk(config)
+    checkpoint += 2 * best * (not config.actor.lora_rank)  # at worst, two sets of verified weights
     needed = kept * checkpoint + exports + best * bool(evaluations)
     needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GB

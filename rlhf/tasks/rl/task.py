@@ -124,7 +124,8 @@ class RLTask:
     def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
         for owner, learner in self.learners.items():
             learner.make_room()
-            if name := learner.broken_weight():
+            # A search is among the actor's weights, which another model's cannot count against.
+            if (learner is self.actor or not hasty) and (name := learner.broken_weight()):
                 return Verdict.non_finite(step, f"weights in the {owner}'s {name}")
         return (self.judge.admit if final else self.judge.probe)(self.actor, step, hasty)
 
