@@ -3,7 +3,6 @@
 import sys
 import time
 
-from rlhf.cli.training import run_training
 from rlhf.compat.deepspeed_chat.settings import translate
 from rlhf.core.errors import InputError
 from rlhf.core.launcher import Launch, find_launch
@@ -22,5 +21,7 @@ def main() -> None:
     if launch.rank == 0:
         for note in notes:
             print(note, file=sys.stderr)
+
+    from rlhf.cli.training import run_training
 
     sys.exit(run_training(config, resume))

@@ -1,10 +1,21 @@
 """Keys and values of the tokens so far. Layers hand them over as [rows, heads, tokens, width]."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from rlhf.config import Config
 from rlhf.models.flash import flash_attention, has_flash
+
+
+def answers_at_once(config: Config, model_config: Any) -> int:
+    """For a probe on one rank: as many as 256 MB of cache and logits will hold, from 32 to 256."""
+    shape = model_config.get_text_config()
+    tokens = config.data.max_prompt_tokens // 2 + config.generation.max_answer_tokens
+    each = 4 * (2 * shape.num_hidden_layers * shape.hidden_size * tokens + 6 * shape.vocab_size)
+    return int(min(max(2**28 // each, 32), 256))
 
 
 def left_padded_mask(lengths: Tensor, longest: int, new_tokens: int) -> Tensor:

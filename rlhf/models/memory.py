@@ -20,6 +20,7 @@ from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
 from rlhf.models.batch import Span, packed_batch, padded_batch
 from rlhf.models.critic import critic_start, shares_trunk
+from rlhf.models.kv_cache import answers_at_once
 from rlhf.models.layers import recompute_layers
 from rlhf.models.lora import add_adapters
 
@@ -27,7 +28,6 @@ GB = 1e9
 # The sizes that the engines and the sampler work in.
 _MICRO_BATCH_TOKENS = {True: 384, False: 4096}  # on a CPU, and on a GPU
 _LOG_SOFTMAX_ELEMENTS = {True: 2**21, False: 2**26}
-_PROBE_ROWS = 32
 _ZERO_BUCKET_ELEMENTS = 50_000_000
 
 logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # it logs each error that it raises
@@ -169,7 +169,7 @@ def _decoding_bytes(config: Config, size: int, ranks: int, length: int, budget: 
     whole = files.read_config(config.actor.model)
     shape, generation = whole.get_text_config(), config.generation
     probe = max(2 * config.guards.probe_answers, config.eval.answers)
-    rows = max(config.train.batch_size / ranks, min(_PROBE_ROWS, probe / ranks))
+    rows = max(config.train.batch_size / ranks, min(answers_at_once(config, whole), probe / ranks))
     heads = getattr(shape, "num_attention_heads", 0)  # a recurrent model has none
     head_width = getattr(shape, "head_dim", None) or shape.hidden_size / max(1, heads)
     width = (getattr(shape, "num_key_value_heads", None) or heads) * head_width

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -13,15 +12,12 @@ from rlhf.engine.base import Placed
 from rlhf.engine.ranks import Ranks
 from rlhf.guards.health import AnswerStats
 from rlhf.models.batch import micro_batches
+from rlhf.models.kv_cache import answers_at_once
 from rlhf.rollout.answer import Answer, Replay, replay
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
 from rlhf.rollout.generate import generate
-
-_ROWS_PER_RANK = 32, 256
-_BYTES_AT_ONCE = 2**28
-"""A probe is sampled in batches of so many answers, as many as this much cache and logits will hold."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +38,7 @@ class Sampler:
     def __init__(self, config: Config, ranks: Ranks, vocabulary: Vocabulary, reference: Placed) -> None:
         self.ranks, self.vocabulary, self.reference = ranks, vocabulary, reference
         self._seed = config.seed
-        rows = _BYTES_AT_ONCE // _bytes_an_answer(
-            config, reference.module.transformer.config.get_text_config()
-        )
-        rows = min(max(rows, _ROWS_PER_RANK[0]), _ROWS_PER_RANK[1])
+        rows = answers_at_once(config, reference.module.transformer.config)
         self._chunk = max(self.whole_batch(config.train.batch_size), rows * ranks.size)
         # Under top-k, top-p or greedy decoding a collapsed actor has no choice left, and so shows no KL.
         free = {"top_k": 0, "top_p": 1.0, "temperature": config.generation.temperature or 1.0}
@@ -120,11 +113,6 @@ class Sampler:
                     parts = map(Replay, whole.logprobs.split(lengths), end_logits, entropy)
                     replays.update(zip(indices, parts, strict=True))
         return [replays[index] for index in range(len(answers))]
-
-
-def _bytes_an_answer(config: Config, shape: Any) -> int:
-    tokens = config.data.max_prompt_tokens // 2 + config.generation.max_answer_tokens
-    return int(4 * (2 * shape.num_hidden_layers * shape.hidden_size * tokens + 6 * shape.vocab_size))
 
 
 def _with_reference_figures(answers: Sequence[Answer], reference: Sequence[Replay]) -> list[AnswerStats]:

@@ -118,7 +118,7 @@ def test_redraws_change_what_is_learned_but_not_what_is_logged(world, tmp_path):
 )
 def test_a_step_asks_the_reference_only_for_a_kl_or_a_floor(world, tmp_path, change, tightness, needed):
     trainer, passes = trainer_for(configure(world, tmp_path / "run", *GRPO, *NO_KL, change)), []
-    trainer.monitor.policy.tightness = tightness
+    trainer.supervisor.monitor.policy.tightness = tightness
     trainer.task.parts.sampler.reference.module.register_forward_hook(lambda *_: passes.append(1))
     row = trainer._take_step().row
     trainer.recorder.close()

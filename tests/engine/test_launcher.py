@@ -26,7 +26,8 @@ def variables(line):
 
 @pytest.fixture
 def launched(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+    # Libraries that earlier tests have used leave an address behind.
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if not k.startswith("MASTER_")})
     return lambda line: os.environ.update(variables(line))
 
 

@@ -56,6 +56,13 @@ GROUPS = (
     function("one_in_three"),
 )
 """Every group lies on both ranks, and one that is replaced may move a row to the other rank."""
+JUDGED = (
+    "guards.probe_answers=32",
+    "train.steps=3",
+    "actor.learning_rate=3e-3",
+    "actor.ema=true",
+    function("letter_e"),
+)
 SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
 
 
@@ -146,6 +153,7 @@ def scenarios(world, out):
     )
     rollback = ("train.steps=7", "checkpoint.every=2", "actor.ema=true")
     yield "rollback", lambda name: train_with(config(name, *stages(3, 2), *rollback), ruin_at(3))
+    yield "judged", lambda name: rlhf.train(config(name, *stages(3), *JUDGED))
     yield "moved", lambda name: rlhf.train(config(name, *stages(3, 2), "train.steps=4"), resume=True)
 
     import deepspeed  # not above, since tests that do without it read these settings

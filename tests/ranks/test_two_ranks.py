@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import rlhf
 from tests.helpers import ROOT, config_file, configure, decisions, function, rows, run, train_with, weight_gap
-from tests.ranks.scenarios import GROUPS, LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at, stages
+from tests.ranks.scenarios import GROUPS, JUDGED, LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at, stages
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -130,6 +130,13 @@ def test_rollback_on_sharded_ranks_matches_the_plain_engine(world, out):
     assert outcome(out, "rollback") == "completed"
     assert ("non_finite", "rollback") in decisions(out / "rollback")
     assert_same_weights(out / "rollback", out / "rollback_plain", 2e-5)
+
+
+def test_the_judge_reaches_the_same_decisions_and_the_same_blend_on_two_ranks(world, out):
+    alone = rlhf.train(configure(world, out / "judged_plain", *SMALL, *JUDGED))
+    assert {"rollback", "stop"} & {event.action for event in alone.events}
+    assert decisions(out / "judged") == decisions(alone.output_dir)
+    assert_same_weights(out / "judged", alone.output_dir, 1e-4)
 
 
 def test_a_checkpoint_moves_from_one_process_to_two_ranks(world, out):
