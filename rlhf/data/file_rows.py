@@ -14,7 +14,6 @@ from rlhf.data.json_rows import json_rows
 from rlhf.data.limits import check_row_size
 from rlhf.data.rows import Notes, Row
 from rlhf.data.table_rows import table_rows
-from rlhf.data.workbook_rows import workbook_rows
 
 _FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -39,6 +38,8 @@ def file_rows(path: Path, wanted: Sequence[str], source: SourceConfig, notes: No
     if head == b"PAR1\x15" or named_format(path) == "parquet":
         return _parquet_rows(path)
     if head.startswith(_WORKBOOKS):
+        from rlhf.data.workbook_rows import workbook_rows  # its library is rare on clusters
+
         return workbook_rows(path, wanted, source.split, notes)
     file = _text_file(path, source.encoding, notes)
     kind = named_format(path)
