@@ -71,6 +71,8 @@ def _recorded_findings(events: Sequence[Event]) -> list[Finding]:
 def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
     start = log.rows[: min(REFERENCE_ROWS, max(2, len(log.rows) // 4))]
     reference = _figures(start) | {name: Figure(value) for name, value in log.reference.items()}
+    if "empty_share" in reference:  # a few rows with no empty answer do not show that there are none
+        reference["empty_share"] = max(reference["empty_share"], Figure(0.01), key=lambda figure: figure.mean)
     alarms: list[Alarm] = []
     for end in window_ends(len(rows), WINDOW):
         recent = rows[max(0, end - WINDOW) : end]

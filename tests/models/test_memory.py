@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from itertools import accumulate
@@ -72,6 +73,7 @@ def test_the_estimate_is_near_what_a_run_allocates_and_writes(
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the profiler sees only this thread
     config = on(world, tmp_path, family, *overrides)
     estimate = estimate_memory(config, dtype, "cpu", 1, 60)
+    gc.collect()  # or freeing what earlier tests left would count against the peak
     with profile(profile_memory=True) as profiler:
         train_with(config, lambda *_: None, engine=PlainEngine(config.train, CPU, dtype))
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

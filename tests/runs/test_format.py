@@ -1,4 +1,4 @@
-"""The manifest's schema, against a manifest that the first release wrote."""
+"""The manifest's schema, against a manifest that the first release wrote, migrated."""
 
 import json
 
@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 import rlhf
 from rlhf.algorithms.advantages import Whitener
-from rlhf.runs.format import require_layout
+from rlhf.runs.format import migrated, require_layout
 from tests.helpers import ROOT, configure
 
 MANIFEST = ROOT / "tests/release/stored/full/checkpoints/step-000008/manifest.json"
@@ -20,12 +20,13 @@ MANIFEST = ROOT / "tests/release/stored/full/checkpoints/step-000008/manifest.js
         ("state", "kl_factor"),
         ("state", "progress", "weights_step"),
         ("state", "guards", "policy", "tightness"),
-        ("state", "baseline", "answers", 0, "content"),
+        ("state", "guards", "memory", "answers", 0, "content"),
+        ("state", "kept", "latest", "field"),
     ],
     ids=lambda path: path[-1],
 )
 def test_a_renamed_field_is_refused_at_any_depth(path):
-    content = owner = json.loads(MANIFEST.read_text())["content"]
+    content = owner = migrated(json.loads(MANIFEST.read_text())["content"], 1)
     require_layout(content)
     *parents, name = path
     for key in parents:

@@ -58,9 +58,9 @@ def of_settings(config: Config) -> dict[str, Any]:
 
 def of_contents(prompts: PromptSet, parts: Parts, learners: dict[str, Learner]) -> dict[str, Any]:
     """The same path may hold other weights by now. Loaded in another type, they cannot be compared."""
-    models: dict[str, Placed] = {f"{name}.model": learner for name, learner in learners.items()}
-    models["reference.model"] = parts.sampler.reference
+    models: dict[str, Placed] = {"actor.model": parts.actor, "reference.model": parts.sampler.reference}
     models |= {f"reward model {number}": model for number, model in enumerate(parts.reward.models, 1)}
+    models |= {f"{name}.model": learner for name, learner in learners.items()}  # a critic may copy those
     prints = {name: model.module.fingerprint for name, model in models.items()}
     weights = {f"the weights of {name} (as {found.dtype})": found.crc32 for name, found in prints.items()}
     return {"the prompts (data)": prompts.fingerprint, **weights}
