@@ -145,21 +145,20 @@ class _Layout:
         instances = cells.unpacked(self.left.get("instances"))
         if not given and isinstance(instances, list) and instances and isinstance(instances[0], dict):
             given = instances[0].get("input")
-            del self.left["instances"]
+            if len(instances) == 1:  # else the column is named as unread
+                del self.left["instances"]
         return "\n\n".join(part for part in (instruction, cells.as_text(given, self._place)) if part.strip())
 
     def _history(self) -> list[Message]:
         history = cells.unpacked(self.left.get("history"))
         if not isinstance(history, list):
             return []
-        del self.left["history"]
         if all(map(cells.is_message, history)):
+            del self.left["history"]
             return cells.as_messages(history, self._place)
         if not all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
-            raise InputError(
-                f"{self._place}: cannot read 'history'. Write it as a list of [question, answer] pairs "
-                "or of chat messages, or rename the column."
-            )
+            return []  # no conversation: it is left to the reward, or named as unread
+        del self.left["history"]
         return [
             {"role": role, "content": cells.as_text(said, self._place)}
             for exchange in history

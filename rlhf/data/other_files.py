@@ -29,7 +29,13 @@ _KINDS = (
 def refuse_other_file(path: Path) -> None:
     with open_bytes(path) as file:
         # Without its zero bytes and its byte-order mark, ASCII is the same in every encoding.
-        start = file.read(400).replace(b"\0", b"").decode("ascii", "ignore").lstrip()
+        start = (
+            file.read(400)
+            .replace(b"\0", b"")
+            .lstrip(b"\xef\xbb\xbf\xfe\xff")
+            .decode("ascii", "replace")
+            .lstrip()
+        )
     for kind, suffixes, opening, fix in _KINDS:
         if path.suffix.lower() in suffixes.split() or (opening and re.match(opening, start, re.IGNORECASE)):
             raise InputError(f"{path} is {kind}, not a file of prompts. {fix}")

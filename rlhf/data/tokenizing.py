@@ -28,7 +28,11 @@ def tokenized(
                 own = encoder.using(request.options)
                 if (fitted := _fitted(request, own, config, notes)) is None:
                     continue
-                content, asked, tokens = fitted, fitted, own.encode(fitted)
+                content, tokens = fitted, own.encode(fitted)
+                if isinstance(asked, str) and not isinstance(fitted, str):  # rewards still get the bare text
+                    asked = next(turn["content"] for turn in reversed(fitted) if turn["role"] == "user")
+                else:
+                    asked = fitted
             if tokens:
                 messages = encoder.messages(content)
                 yield Prompt(str(plain_text(asked)), tokens, messages, request.columns, request.options)

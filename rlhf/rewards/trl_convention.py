@@ -9,8 +9,8 @@ from typing import Any
 from rlhf.data.prompt import Prompt
 from rlhf.rewards.source import Context
 
-SIGNS_OF_WANTING_MESSAGES = (TypeError, AttributeError, IndexError, AssertionError)
-"""What text raises where it is taken for a list of messages."""
+SIGNS_OF_WANTING_MESSAGES = (TypeError, AttributeError, AssertionError)
+"""What text raises where it is taken for a list of messages. An IndexError may be only an empty answer."""
 _CONTENT_OF_A_COMPLETION = re.compile(r"""completions?(\[\w+\])?\[(0|-1)\](\[|\.get\()["']content""")
 
 
@@ -41,7 +41,9 @@ def trainer_arguments(context: Context) -> dict[str, Any]:
 
 def takes_only_messages(code: str) -> bool:
     """Many functions catch every error and score 0, so on text they would run, and teach nothing."""
-    return bool(_CONTENT_OF_A_COMPLETION.search(code)) and not re.search(r"isinstance|type\(", code)
+    code = re.sub(r"#.*", "", code)
+    adapts_to_text = re.search(r"isinstance|type\(|\bcompletions? = ", code)
+    return bool(_CONTENT_OF_A_COMPLETION.search(code)) and "except" in code and not adapts_to_text
 
 
 def may_hide_wanting_messages(code: str) -> bool:

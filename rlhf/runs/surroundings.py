@@ -34,7 +34,9 @@ def _wrap(origin: str, transformer: Any, folder: Path) -> None:
     theirs, ours = _weight_files(origin), _weight_files(str(folder))
     # A head that is tied to the embeddings may be stored in one and not in the other.
     loaded = transformer.state_dict().keys()
-    if not theirs or ours.keys() - theirs.keys() - loaded:
+    head = {name for name in loaded if name.startswith("lm_head.")}
+    # Under other names, our weights would lie beside the untrained ones, and those would be loaded.
+    if not theirs or ours.keys() - theirs.keys() - head:
         raise InputError(f"'{origin}' stores its weights in another layout, or not as safetensors.")
     with files.loading(origin):
         whole = json.loads(_required(origin, "config.json").read_bytes())

@@ -50,6 +50,17 @@ def test_system_and_history_open_the_conversation_under_any_column(read, row, co
     assert (loaded.unread_columns, loaded.notes) == (["gold"], [])
 
 
+def test_a_history_that_is_no_conversation_stays_a_column(read):
+    _, loaded = read({"prompt": "Go on", "history": ["x", "y"]}, CHAT)
+    assert loaded.train[0].columns["history"] == ["x", "y"]
+
+
+def test_a_shortened_prompt_reaches_rewards_without_its_system_message(read):
+    row = {"system": "Be kind", "prompt": "word " * 400 + "end"}
+    text = read(row, CHAT, overlong="shorten")[1].train[0].text
+    assert text.endswith("word end") and "Be kind" not in text and len(text) < len(row["prompt"])
+
+
 def test_rewards_keep_the_prompts_own_text_and_its_history_tells_it_from_others(tmp_path):
     rows = [{"query": "Go on", "history": [[f"Tale {number}", "Once"]]} for number in range(4)]
     loaded = load(write_jsonl(tmp_path / "p.jsonl", rows), CHAT, held_out=0.25)

@@ -53,6 +53,29 @@ def test_a_function_of_text_gets_text_and_nothing_new():
     assert (calls[0]["prompts"], calls[0]["completions"]) == ([ASKED.text] * 2, ["4", "four"])
 
 
+def mentions_messages(completions):
+    try:  # TRL would give completion[0]["content"]
+        return [len(completion) for completion in completions]
+    except TypeError:
+        return [0, 0]
+
+
+def makes_its_own_messages(completions):
+    completions = [[{"content": text}] for text in completions]
+    return [len(completion[0]["content"]) for completion in completions]
+
+
+@pytest.mark.parametrize("function", [mentions_messages, makes_its_own_messages])
+def test_a_function_of_text_that_speaks_of_messages_still_gets_text(function):
+    assert score(function) == [1, 4]
+
+
+def test_an_empty_answer_in_the_first_batch_does_not_change_the_convention():
+    reward = FunctionReward(RewardSource(function=lambda completions: [c[-1] == "." for c in completions]))
+    with pytest.raises(RewardError, match="IndexError"):
+        reward.score([ASKED] * 2, ["a.", ""], [[1], []])
+
+
 def test_a_later_failure_never_changes_the_convention():
     reward = FunctionReward(RewardSource(function=lambda completions: [len(c[0]) for c in completions]))
     assert reward.score([ASKED], ["4"], [[1]]) == [1]
