@@ -168,7 +168,7 @@ def _decoding_bytes(config: Config, size: int, ranks: int, length: int, budget: 
     """The KV cache, with a layer's work on the prompts or the copies that a draw makes of the logits."""
     whole = files.read_config(config.actor.model)
     shape, generation = whole.get_text_config(), config.generation
-    probe = max(2 * config.guards.probe_answers, config.eval.answers)
+    probe = max(config.guards.probe_answers, config.eval.answers)
     rows = max(config.train.batch_size / ranks, min(answers_at_once(config, whole), probe / ranks))
     heads = getattr(shape, "num_attention_heads", 0)  # a recurrent model has none
     head_width = getattr(shape, "head_dim", None) or shape.hidden_size / max(1, heads)

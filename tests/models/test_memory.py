@@ -1,7 +1,5 @@
-import gc
 import json
 import shutil
-from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -47,6 +45,24 @@ def on(world, tmp_path, family, *overrides):
     )
 
 
+def peak_bytes(profiler):
+    """By address, since the profiler also reports frees of what an earlier test's profile saw allocated."""
+    pending, changes = list(profiler.profiler.kineto_results.experimental_event_tree()), []
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if hasattr(fields := event.extra_fields, "alloc_size"):
+            changes.append((event.start_time_ns, fields.ptr, fields.alloc_size))
+    live, total, peak = {}, 0, 0
+    for _, address, size in sorted(changes):
+        total -= live.pop(address, 0)
+        if size > 0:
+            live[address] = size
+            total += size
+            peak = max(peak, total)
+    return peak
+
+
 def folder_gb(*folders):
     return sum(path.stat().st_size for folder in folders for path in folder.glob("*.safetensors")) / GB
 
@@ -73,11 +89,9 @@ def test_the_estimate_is_near_what_a_run_allocates_and_writes(
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the profiler sees only this thread
     config = on(world, tmp_path, family, *overrides)
     estimate = estimate_memory(config, dtype, "cpu", 1, 60)
-    gc.collect()  # or freeing what earlier tests left would count against the peak
     with profile(profile_memory=True) as profiler:
         train_with(config, lambda *_: None, engine=PlainEngine(config.train, CPU, dtype))
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    peak = peak_bytes(profiler)
     assert estimate.peak_gb == pytest.approx(peak / GB, rel=0.2)
     run = tmp_path / "run"
     assert estimate.checkpoint_gb == pytest.approx(folder_gb(run / "checkpoints/step-000002"), rel=0.15)
