@@ -31,6 +31,8 @@ class RewardSource(NamesModel):
     """The longest text a model reads. Default: its own limit."""
     timeout: float = Field(default=60.0, gt=0)
     """Seconds to wait for a service's reply."""
+    time_limit: float | None = Field(default=None, gt=0)
+    """Seconds that a function may take over one batch. After that the run is saved, and ends."""
     retries: int = Field(default=4, ge=0)
     """Further attempts after a failed request."""
 

@@ -13,10 +13,11 @@ _WINDOW_STEPS = 20
 class StepNumbers:
     row: dict[str, Any]
     """As in the metrics."""
-    answers: list[AnswerStats]
-    signals: list[float]
+    answers: list[AnswerStats] = field(default_factory=list)
+    """A supervised step has none, and its row has `loss` and `grad_norm`."""
+    signals: list[float] = field(default_factory=list)
     """The calibrated scores that were finite."""
-    reference: Health
+    reference: Health | None = None
     """The reference's answers, under the same floor as the actor's."""
     floor: int = 0
     fault: str | None = None
@@ -66,6 +67,6 @@ class History:
         self.faults = [*self.faults, bool(now.fault) and not now.overflow][-_WINDOW_STEPS:]
         self.ranked = (self.ranked + now.ranked)[-5 * window :]
         self.mismatches = [*self.mismatches, now.mismatch][-_WINDOW_STEPS:]
-        self.unscored_steps = 0 if now.signals or now.fault else self.unscored_steps + 1
+        self.unscored_steps = 0 if now.signals or now.fault or not now.answers else self.unscored_steps + 1
         if now.critic_loss is not None:
             self.critic_losses = [*self.critic_losses, now.critic_loss / now.return_scale][-_WINDOW_STEPS:]

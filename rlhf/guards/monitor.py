@@ -9,7 +9,7 @@ from rlhf.core.findings import ADVICE, Event, Finding, Kind
 from rlhf.guards import detectors, registry
 from rlhf.guards.health import AnswerStats, Figure, Health
 from rlhf.guards.history import History, StepNumbers
-from rlhf.guards.loss_watch import LossWatch
+from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
 from rlhf.guards.policy import Policy
 from rlhf.guards.step_detectors import CRITIC_LOSS_LIMIT
 from rlhf.guards.trends import Trends
@@ -32,11 +32,13 @@ def unfit_from_the_start(config: Config, verdict: Verdict) -> list[Finding]:
 
 
 class Monitor:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, has_critic: bool = True) -> None:
         self._enabled = config.guards.enabled
         self._kl_target, self._goal, self._warn_only = config.kl.target, config.goal, config.guards.warn_only
         self._history, self._trends = History(), Trends()
-        self._losses = LossWatch("critic's loss")
+        self._losses = (
+            LossWatch("critic's loss") if has_critic else LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
+        )
         self.policy = Policy(config.guards.max_rollbacks)
 
     def review(
@@ -67,12 +69,15 @@ class Monitor:
         if self.policy.tightness:  # the guards themselves are now moving these figures
             self._trends = Trends()
         hints = self._detect(registry.PROBE_AND_WARN, step) + self._trends.observe(step, numbers.row)
-        recent = Health.of(history.answers)
-        seen_in_training = detectors.detect(recent, numbers.reference, step, self._kl_target, self._goal)
+        kl, seen_in_training = Figure(0.0), []
+        if numbers.reference:
+            recent = Health.of(history.answers)
+            kl = recent.kl
+            seen_in_training = detectors.detect(recent, numbers.reference, step, self._kl_target, self._goal)
         suspect = any(found.kind not in self._warn_only for found in hints + seen_in_training)
         verdict = Verdict(damage[:1], urgent=True) if damage else None
-        if not verdict and (due or self._wants_probe(step, recent.kl, suspect, still_spoiled)):
-            verdict, history.probed_kl = probe(), recent.kl.mean
+        if not verdict and (due or self._wants_probe(step, kl, suspect, still_spoiled)):
+            verdict, history.probed_kl = probe(), kl.mean
         if verdict and not self._is_waiting(step, verdict):
             events += self._act(step, verdict, suspect, was_healthy)
         if not any(event.action == "rollback" for event in events):
@@ -157,6 +162,8 @@ class Monitor:
         found = self._detect(registry.WARN, step)
         if numbers.critic_loss is not None:
             found += self._losses.observe(step, numbers.critic_loss, numbers.row["critic_grad_norm"])
+        elif not numbers.fault:
+            found += self._losses.observe(step, numbers.row.get("loss"), numbers.row.get("grad_norm"))
         return found
 
     def _act(self, step: int, verdict: Verdict, suspect: bool, was_healthy: bool) -> list[Event]:

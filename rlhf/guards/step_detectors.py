@@ -31,8 +31,9 @@ def diverging_critic(history: History, step: int) -> list[Finding]:
 
 def leaning_on_floor(history: History, step: int) -> list[Finding]:
     """Answers sampled with a floor show that they would have ended sooner without it."""
+    if (reference := history.now.reference) is None:
+        return []
     actor, floor = Health.of(history.answers), history.now.floor
-    reference = history.now.reference
     eager = actor.extra_early_end
     seen = f"The actor is {eager.mean:.0%} likelier than the reference to end below the floor of {floor}"
     found = [Symptom("eos_collapse", seen, eager.mean / 0.25, eager.error / 0.25)]

@@ -1,33 +1,14 @@
-"""Takes a run to its end, decides which of its states may be exported, and exports it."""
+"""Decides which of a finished run's states may be exported, and exports it."""
 
 import math
-import signal
-from contextlib import closing
-from typing import Any
 
-from rlhf.core.errors import RewardError
 from rlhf.core.findings import Action, Event, Finding
 from rlhf.guards.verdict import Verdict
 from rlhf.loop.result import Result, Status
 from rlhf.loop.selection import Admitted, choose_export, is_admitted
-from rlhf.loop.signals import catching_signals
 from rlhf.loop.summary import describe_gain
 from rlhf.loop.supervisor import Supervisor
-from rlhf.loop.trainer import Trainer
-
-
-def run_to_the_end(trainer: Trainer) -> Result:
-    recorder, ranks = trainer.recorder, trainer.task.engine.ranks
-    with closing(recorder), catching_signals() as caught:
-        recorder.observer.started(recorder.path, trainer.progress.step, trainer.total_steps)
-        try:
-            stop = trainer.run(interrupted=lambda: any(ranks.gather(bool(caught))))
-        except RewardError as error:
-            raise RewardError(_suspend(trainer, str(error), exit_code=2).message) from error
-        if stop is None and not trainer.is_done:
-            number = max(ranks.gather(max(caught, default=0)))
-            return _suspend(trainer, f"Interrupted by {signal.Signals(number).name}.", 128 + number)
-        return finish(trainer.supervisor, stop)
+from rlhf.loop.task import Evaluation
 
 
 def finish(supervisor: Supervisor, stop: Event | None) -> Result:
@@ -56,7 +37,8 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
     message = _message(supervisor, status, stop, chosen, evaluation)
     exported = chosen.state.step if chosen else None
     ending = {"status": status, "steps": step, "exported_step": exported, "message": message}
-    supervisor.recorder.ending({**ending, "evaluation": evaluation})
+    report = evaluation.report | {"judge": chosen.verdict.reading} if evaluation and chosen else None
+    supervisor.recorder.ending({**ending, "evaluation": report})
     code = 0 if status == "completed" else 3
     return Result(
         supervisor.recorder.path,
@@ -65,19 +47,9 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
         exported,
         message,
         supervisor.recorder.events,
-        evaluation,
+        report,
         code,
     )
-
-
-def _suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
-    trainer.timeline.save()
-    step, folder = trainer.progress.step, trainer.recorder.path
-    message = f"{cause} Step {trainer.timeline.saved_step} is saved in {folder}: go on with --resume."
-    trainer.recorder.ending(
-        {"status": "interrupted", "steps": step, "exported_step": None, "message": message}
-    )
-    return Result(folder, "interrupted", step, None, message, trainer.recorder.events, None, exit_code)
 
 
 def _final_check(supervisor: Supervisor, verdict: Verdict) -> Finding | None:
@@ -101,7 +73,7 @@ def _decide(supervisor: Supervisor, problem: Finding, action: Action, outcome: s
     return event
 
 
-def _export(supervisor: Supervisor, chosen: Admitted) -> dict[str, Any] | None:
+def _export(supervisor: Supervisor, chosen: Admitted) -> Evaluation | None:
     """The chosen weights are in the actor. Returns their evaluation."""
     task, progress, folder = supervisor.task, supervisor.progress, supervisor.recorder.path
     for name, learner in task.learners.items():
@@ -110,12 +82,13 @@ def _export(supervisor: Supervisor, chosen: Admitted) -> dict[str, Any] | None:
         else:
             task.export(name, folder / name)
     evaluation = supervisor.evaluation()
-    for name in ("actor_ema", "actor_best"):
+    as_ema, as_best = f"{supervisor.lead}_ema", f"{supervisor.lead}_best"
+    for name in (as_ema, as_best):
         supervisor.recorder.remove(name)  # from before a resume
-    if task.config.actor.ema:
+    if "ema" in task.learners[supervisor.lead].fields:
         supervisor.place(supervisor.keeper.copy(progress.weights_step, "ema"))
-        _export_if_admitted(supervisor, "actor_ema")
-    best, reward = progress.best_step, evaluation["actor"]["reward"] if evaluation else -math.inf
+        _export_if_admitted(supervisor, as_ema)
+    best, reward = progress.best_step, evaluation.score if evaluation else -math.inf
     beats_export = progress.best_reward is not None and progress.best_reward > reward
     if (
         best is not None
@@ -124,9 +97,9 @@ def _export(supervisor: Supervisor, chosen: Admitted) -> dict[str, Any] | None:
         and supervisor.timeline.checkpoints.is_whole(best)
     ):
         supervisor.timeline.restore(best)
-        _export_if_admitted(supervisor, "actor_best")
+        _export_if_admitted(supervisor, as_best)
     supervisor.place(chosen.state)
-    return evaluation and evaluation | {"judge": chosen.verdict.reading}
+    return evaluation
 
 
 def _export_if_admitted(supervisor: Supervisor, name: str) -> None:
@@ -140,7 +113,7 @@ def _export_if_admitted(supervisor: Supervisor, name: str) -> None:
             f"This is {name}/, which is {'left out' if guarded else 'exported'}.",
         )
     if not (problems and guarded):
-        supervisor.task.export("actor", supervisor.recorder.path / name)
+        supervisor.task.export(supervisor.lead, supervisor.recorder.path / name)
 
 
 def _message(
@@ -148,11 +121,12 @@ def _message(
     status: Status,
     stop: Event | None,
     chosen: Admitted | None,
-    evaluation: dict[str, Any] | None,
+    evaluation: Evaluation | None,
 ) -> str:
     step, rollbacks = supervisor.progress.step, supervisor.monitor.policy.rollbacks
+    lead = supervisor.lead
     if stop and status == "degenerate":
-        opening = f"The guards were off, and the actor in actor/ is degenerate ({stop.kind}). {stop.message}"
+        opening = f"The guards were off, and the model in {lead}/ is degenerate ({stop.kind}). {stop.message}"
     elif stop:
         opening = f"Stopped at step {step} ({stop.kind}). {stop.message}"
     else:
@@ -160,8 +134,8 @@ def _message(
         if rollbacks:
             opening += f" It was rolled back {rollbacks} time{'s' * (rollbacks > 1)}: see events.jsonl."
     if chosen is None:
-        return f"{opening} No actor was exported."
+        return f"{opening} No {lead} was exported."
     if status != "degenerate":
-        opening += f" actor/ holds the healthy {chosen.state}."
+        opening += f" {lead}/ holds the healthy {chosen.state}."
     lost_steps = chosen.state.step < step or rollbacks > 0
     return f"{opening} {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"

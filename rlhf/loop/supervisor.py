@@ -15,19 +15,12 @@ from rlhf.guards.monitor import Monitor, unfit_from_the_start
 from rlhf.guards.verdict import Verdict
 from rlhf.loop.keeper import Keeper, Kept
 from rlhf.loop.recorder import Recorder
-from rlhf.loop.task import Step, Task
+from rlhf.loop.task import Evaluation, Step, Task
 from rlhf.loop.timeline import Timeline
 from rlhf.runs.checkpoints import Checkpoints
 
 _HALVINGS = 2
 _SECOND_OPINION_EVERY = 20
-
-
-def _gain(evaluation: dict[str, Any]) -> Figure:
-    """In σ, or raw where the reference's scores have no spread."""
-    name = "gain" if math.isfinite(evaluation["gain"]) else "raw_gain"
-    low, high = evaluation[f"{name}_interval"]
-    return Figure(evaluation[name], (high - low) / 3.92)
 
 
 def _merit_by(config: Config) -> str:
@@ -39,12 +32,13 @@ def _merit_by(config: Config) -> str:
 class Supervisor:
     def __init__(self, task: Task, checkpoints: Checkpoints, recorder: Recorder) -> None:
         self.task, self.config, self.recorder = task, task.config, recorder
-        self.monitor = Monitor(task.config)
-        self.keeper = Keeper(task.learners["actor"], task.engine.ranks, _merit_by(task.config))
+        self.monitor = Monitor(task.config, has_critic="critic" in task.learners)
+        self.lead = next(iter(task.learners))
+        self.keeper = Keeper(task.learners[self.lead], task.engine.ranks, _merit_by(task.config))
         self.timeline = Timeline(task, checkpoints, recorder, self.monitor, self.keeper)
         self.progress = self.timeline.progress
         self._verdict: Verdict | None = None
-        self._evaluation: dict[str, Any] | None = None
+        self._evaluation: Evaluation | None = None
 
     def review_start(self, warnings: list[Finding]) -> list[Event]:
         verdict = self.verdict()
@@ -64,7 +58,7 @@ class Supervisor:
         self._verdict = self._verdict or self.task.verdict(self.progress.step)
         return self._verdict
 
-    def evaluation(self) -> dict[str, Any] | None:
+    def evaluation(self) -> Evaluation | None:
         """None if the reward is down: that ends the run at its next step, with a checkpoint."""
         try:
             self._evaluation = self._evaluation or self.task.evaluate()
@@ -79,11 +73,7 @@ class Supervisor:
         """Of the present weights, which `verdict` is about: by the second opinion if there is one."""
         if self.config.eval.reward:
             evaluation = self.evaluation()
-            return (
-                _gain(evaluation["second_opinion"])
-                if evaluation and evaluation["second_opinion"]["answers"]
-                else None
-            )
+            return evaluation.second_gain if evaluation else None
         with suppress(RewardError):  # the next step reports it
             return self.task.mean_reward(verdict)
         return None
@@ -92,16 +82,14 @@ class Supervisor:
         peak, step = self.keeper.peak, self.progress.step
         if not (self.config.eval.reward and (evaluation := self.evaluation())):
             return []
-        second = evaluation["second_opinion"]
-        if not second["answers"]:
-            seen = (
-                f"eval.reward gave no score, so over-optimisation goes unseen. {second['error'] or 'Fix it.'}"
-            )
+        if evaluation.second_gain is None:
+            cause = evaluation.second_error or "Fix it."
+            seen = f"eval.reward gave no score, so over-optimisation goes unseen. {cause}"
             return self.monitor.warn([Finding("non_finite", step, seen)])
-        if peak is None or peak.merit is None:
+        if peak is None or peak.merit is None or evaluation.gain is None:
             return []
-        rise = _gain(evaluation).mean - peak.gain
-        return self.monitor.warn(overoptimized(peak.merit, _gain(second), rise, peak.step, step))
+        rise = evaluation.gain.mean - peak.gain
+        return self.monitor.warn(overoptimized(peak.merit, evaluation.second_gain, rise, peak.step, step))
 
     def place(self, state: Kept) -> None:
         self.keeper.place(state)
@@ -140,23 +128,17 @@ class Supervisor:
         progress, evaluation = self.progress, self.evaluation()
         if evaluation is None:
             return []
-        reward = row["eval/reward"] = evaluation["actor"]["reward"]
-        row |= {f"eval/{name}": evaluation[name] for name in ("gain", "win_rate", "kl")}
-        if second := evaluation["second_opinion"]:
-            row |= {"eval/second_reward": second["actor"]["reward"], "eval/second_gain": second["gain"]}
+        row |= {f"eval/{name}": value for name, value in evaluation.row.items()}
+        best = -math.inf if progress.best_reward is None else progress.best_reward
         # With a second opinion, actor/ is the best: the trained reward would pick what that one refuses.
-        if (
-            may_be_best
-            and not second
-            and reward > (-math.inf if progress.best_reward is None else progress.best_reward)
-        ):
-            progress.best_step, progress.best_reward = progress.step, reward
+        if may_be_best and not self.config.eval.reward and evaluation.score > best:
+            progress.best_step, progress.best_reward = progress.step, evaluation.score
         return self.weigh_second_opinion()
 
     def _keep(self, state: Kept, verdict: Verdict) -> None:
         merit = self.merit(verdict)
-        if merit and self.config.eval.reward and self._evaluation:
-            self.keeper.keep(state, Figure(merit.mean), _gain(self._evaluation).mean)
+        if merit and self.config.eval.reward and self._evaluation and self._evaluation.gain:
+            self.keeper.keep(state, Figure(merit.mean), self._evaluation.gain.mean)
         else:
             self.keeper.keep(state, merit)
 

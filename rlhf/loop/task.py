@@ -32,6 +32,28 @@ class Step:
     numbers: StepNumbers
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """Of the present weights, on held-out data."""
+
+    report: dict[str, Any]
+    """For result.json."""
+    row: dict[str, Any]
+    """For the metrics, under `eval/`."""
+    score: float
+    """Higher is better."""
+    gain: Figure | None
+    """Over the starting model. None if nothing could be scored."""
+    statement: str
+    """The gain and its interval, in a sentence."""
+    second_gain: Figure | None = None
+    second_error: str | None = None
+
+    @property
+    def has_learned(self) -> bool:
+        return self.gain is not None and self.gain.mean > 1.96 * self.gain.error
+
+
 class Task(Protocol):
     """Every method is collective."""
 
@@ -40,6 +62,7 @@ class Task(Protocol):
     examples: int
     """In one pass over the data."""
     learners: dict[str, Learner]
+    """Each is exported under its name. The first is the one that is judged."""
     states: dict[str, Stateful]
     rewound: list[str]
     """The states that go back with the weights in a rollback."""
@@ -64,6 +87,6 @@ class Task(Protocol):
 
     def mean_reward(self, verdict: Verdict) -> Figure | None: ...
 
-    def evaluate(self) -> dict[str, Any] | None: ...
+    def evaluate(self) -> Evaluation | None: ...
 
     def export(self, learner: str, folder: Path) -> None: ...

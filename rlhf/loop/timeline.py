@@ -81,8 +81,9 @@ class Timeline:
             part.load_state_dict(state[name])
         if state["kept"]["merit_by"] not in ("", self._keeper.merit_by):
             self.progress.best_step = self.progress.best_reward = None
+        lead = next(iter(self._task.learners))
         self._keeper.restore(
-            state["kept"], lambda held_in, field: self.checkpoints.actor_tensors(held_in or step, field)
+            state["kept"], lambda held_in, field: self.checkpoints.tensors(held_in or step, lead, field)
         )
         self.saved_step = step
 

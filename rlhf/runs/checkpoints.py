@@ -42,7 +42,7 @@ class Checkpoints:
         state: dict[str, Any],
         kept: Mapping[str, dict[str, Tensor]],
     ) -> None:
-        """`kept` holds earlier weights of the actor, by field."""
+        """`kept` holds earlier weights of the first model, by field."""
         draft = draft_of(self._folder(step))
         self._ranks.on_main(lambda: self._clear_drafts(draft))
         self._damaged.discard(step)
@@ -53,7 +53,7 @@ class Checkpoints:
                 name = f"tensors-{number:05}.safetensors"
                 shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
             for field, weights in kept.items():
-                tensors = {f"actor/{field}/{name}": tensor for name, tensor in weights.items()}
+                tensors = {f"{next(iter(models))}/{field}/{name}": tensor for name, tensor in weights.items()}
                 name = f"{_KEPT}{field}.safetensors"
                 shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
             content = {"shards": shards, "updates": {n: m.updates for n, m in models.items()}, "state": state}
@@ -78,11 +78,11 @@ class Checkpoints:
             if not model.updates:
                 _reset_optimizer(model)
 
-    def actor_tensors(self, step: int, field: str) -> dict[str, Tensor] | None:
+    def tensors(self, step: int, model: str, field: str) -> dict[str, Tensor] | None:
         """On the main rank, and empty on the others. None if the checkpoint is lost."""
         if not self.is_whole(step):
             return None
-        prefix, tensors = f"actor/{field}/", dict[str, Tensor]()
+        prefix, tensors = f"{model}/{field}/", dict[str, Tensor]()
         for shard in self._manifest(step)["shards"] if self._ranks.is_main else ():
             with safetensors.safe_open(self._folder(step) / shard, "pt") as file:
                 keys = [key for key in file.keys() if key.startswith(prefix)]  # noqa: SIM118 (not a dict)

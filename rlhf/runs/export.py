@@ -20,11 +20,11 @@ from rlhf.runs.storage import replacing_folder
 from rlhf.runs.surroundings import restore_surroundings
 
 
-def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks, field: str = WEIGHT) -> None:
-    """Collective. `field` may also name the EMA."""
+def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -> None:
+    """Collective."""
     tensors = {}
     for name, tensor in chain(
-        ((name, model.read(name, field)) for name in model.shapes), model.frozen_tensors()
+        ((name, model.read(name, WEIGHT)) for name in model.shapes), model.frozen_tensors()
     ):
         if ranks.is_main:
             tensors[name] = tensor.to("cpu", copy=True)

@@ -128,8 +128,9 @@ class State(TypedDict):
     guards: Guards
     loss_scale: LossScale
     kept: Keeper
-    baseline: Baseline
-    kl_factor: float
+    baseline: NotRequired[Baseline]
+    """This and the fields below are RL's."""
+    kl_factor: NotRequired[float]
     whitener: NotRequired[Whitener]
 
 

@@ -7,10 +7,10 @@ from rlhf.config import Config
 from rlhf.config.paths import anchored
 from rlhf.engine.base import Engine
 from rlhf.engine.start import start_engine
-from rlhf.loop.ending import run_to_the_end
 from rlhf.loop.observer import Observer
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.result import Result
+from rlhf.loop.running import run_to_the_end
 from rlhf.loop.trainer import Trainer
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.folder import choose_folder

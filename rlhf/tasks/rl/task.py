@@ -18,7 +18,7 @@ from rlhf.guards.history import StepNumbers
 from rlhf.guards.verdict import Verdict
 from rlhf.judge.evaluation import Evaluator
 from rlhf.judge.judge import Judge
-from rlhf.loop.task import Pace, Step
+from rlhf.loop.task import Evaluation, Pace, Step
 from rlhf.loop.updates import Updates
 from rlhf.rewards.junk import profile_reward
 from rlhf.rewards.total import Scores
@@ -27,6 +27,7 @@ from rlhf.runs.export import export
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
 from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups
+from rlhf.tasks.rl.gains import as_evaluation
 from rlhf.tasks.rl.inputs import Inputs
 from rlhf.tasks.rl.parts import load_parts
 from rlhf.tasks.rl.update import Updater
@@ -136,8 +137,8 @@ class RLTask:
         scores = list(filter(math.isfinite, self.parts.reward.score_answers(verdict.answers).total))
         return Figure.of(scores) if len(scores) > 1 else None
 
-    def evaluate(self) -> dict[str, Any] | None:
-        return self.evaluator.evaluate(self.actor) if self.config.eval.answers else None
+    def evaluate(self) -> Evaluation | None:
+        return as_evaluation(self.evaluator.evaluate(self.actor)) if self.config.eval.answers else None
 
     def export(self, learner: str, folder: Path) -> None:
         export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks)

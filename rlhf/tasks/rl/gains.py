@@ -1,0 +1,38 @@
+"""The evaluation of an actor, as the loop reads it and as the closing message states it."""
+
+import math
+from typing import Any
+
+from rlhf.guards.health import Figure
+from rlhf.loop.task import Evaluation
+
+
+def as_evaluation(report: dict[str, Any]) -> Evaluation:
+    row = {"reward": report["actor"]["reward"], **{name: report[name] for name in ("gain", "win_rate", "kl")}}
+    if second := report["second_opinion"]:
+        row |= {"second_reward": second["actor"]["reward"], "second_gain": second["gain"]}
+    return Evaluation(
+        report,
+        row,
+        score=report["actor"]["reward"],
+        gain=_gain(report),
+        statement=_statement(report),
+        second_gain=second and _gain(second),
+        second_error=second and second["error"],
+    )
+
+
+def _gain(report: dict[str, Any]) -> Figure | None:
+    """In σ, or raw where the reference's scores have no spread."""
+    name = "gain" if math.isfinite(report["gain"]) else "raw_gain"
+    low, high = report[f"{name}_interval"]
+    return Figure(report[name], (high - low) / 3.92) if report["answers"] else None
+
+
+def _statement(report: dict[str, Any]) -> str:
+    if not report["answers"]:
+        return "It learned nothing that can be measured: the reward scored none of the held-out answers."
+    prompts = "held-out" if report["held_out"] else "training"
+    name, unit = ("gain", "σ") if math.isfinite(report["gain"]) else ("raw_gain", " points")
+    low, high = report[f"{name}_interval"]
+    return f"Gain on {prompts} prompts: {report[name]:+.2f}{unit} (95%: {low:+.2f} to {high:+.2f})."
