@@ -17,7 +17,7 @@ import rlhf
 from benchmarks.measuring import deepspeed_chat_scores, gain, quieten, read_rows, sample_plainly
 from rlhf.config import load_config, with_overrides
 from rlhf.data.prompts import load_prompts
-from rlhf.demo.world import GUARDED, UNGUARDED, build_world, settings
+from rlhf.toy.world import GUARDED, UNGUARDED, build_world, settings
 
 ANSWERS = 400
 GUARDS_ALONE = (*UNGUARDED, "guards.enabled=true")

@@ -18,8 +18,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 import rlhf
 from benchmarks.measuring import quieten
-from rlhf.demo import dialogues, tiny
-from rlhf.report.diagnose import diagnose
+from rlhf.reports.diagnose import diagnose
+from rlhf.toy import dialogues, tiny
 
 LEARNING_RATE = 1e-4
 RUINOUS_RATE, RUIN_FROM = 3e-2, 30

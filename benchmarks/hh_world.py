@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from rlhf.demo import tiny
-from rlhf.demo.dialogues import MARKER
-from rlhf.demo.world import REWARD_OFFSET
+from rlhf.toy import tiny
+from rlhf.toy.dialogues import MARKER
+from rlhf.toy.world import REWARD_OFFSET
 
 CUE = "\n\nAssistant:"
 MAX_TOKENS = 128

@@ -26,13 +26,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.measuring import quieten
 from rlhf.config import with_overrides
-from rlhf.demo import tiny
 from rlhf.engine.start import plain_engine
 from rlhf.guards.policy import Policy
 from rlhf.loop.task import Pace
 from rlhf.rollout.sampler import Rollout
 from rlhf.tasks.rl.inputs import read_inputs
 from rlhf.tasks.rl.task import RLTask
+from rlhf.toy import tiny
 
 TOLERANCE = 1e-5
 GROUP, ANSWERS, LONGEST, BETA = 4, 16, 12, 0.05

@@ -13,11 +13,11 @@ from benchmarks import shapes
 from benchmarks.measuring import quieten
 from benchmarks.timing import Timings, in_fresh_process, now, time_our_steps
 from rlhf.config import with_overrides
-from rlhf.demo.dialogues import prompts
 from rlhf.engine.start import plain_engine
 from rlhf.loop.observer import Observer
 from rlhf.loop.trainer import Trainer
 from rlhf.tasks.train import assemble
+from rlhf.toy.dialogues import prompts
 
 
 class Size(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, OPTConfig, OPTForCausalLM, OPTForSequenceClassification, OPTModel
 
-from rlhf.demo.dialogues import prompts
+from rlhf.toy.dialogues import prompts
 
 _VOCABULARY = "FacebookAI/roberta-base"  # the same tokens as OPT's
 _SHAPES = {  # width, layers, heads, output width

@@ -5,8 +5,8 @@ import torch
 from filelock import FileLock
 from transformers import AutoTokenizer
 
-from rlhf.demo.world import build_world
 from rlhf.rollout.content import Vocabulary
+from rlhf.toy.world import build_world
 
 torch.set_num_threads(1)
 

@@ -14,7 +14,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from rlhf.config import dump_config, with_overrides
 from rlhf.config.schema import GenerationConfig, TrainConfig
 from rlhf.data.prompt import Prompt
-from rlhf.demo.world import settings
 from rlhf.engine.plain import PlainEngine
 from rlhf.engine.start import start_engine
 from rlhf.loop.ending import finish
@@ -23,6 +22,7 @@ from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor
 from rlhf.rollout.generate import generate
 from rlhf.tasks.train import assemble
+from rlhf.toy.world import settings
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parent.parent

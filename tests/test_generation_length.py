@@ -4,7 +4,7 @@ import pytest
 
 import rlhf
 from benchmarks.collapse import GUARDS_ALONE, empty_after_step_200, measure_export
-from rlhf.demo.world import GUARDED, UNGUARDED
+from rlhf.toy.world import GUARDED, UNGUARDED
 from tests.helpers import configure, decisions
 
 

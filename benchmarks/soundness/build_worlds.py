@@ -23,7 +23,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 
 from benchmarks import hh_world
 from benchmarks.soundness.text import BLAME, PRAISE, words
-from rlhf.demo import tiny
+from rlhf.toy import tiny
 
 TEST_PROMPTS = 256
 TRAINING_PROMPTS = 1200

@@ -1,8 +1,5 @@
 """The `rlhf` command."""
 
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +8,8 @@ from rich.console import Console
 
 from rlhf.cli import tables
 from rlhf.cli.progress import TerminalObserver
-from rlhf.cli.status import DEGENERATE, HEALTHY, exit_status, quieten_libraries
+from rlhf.cli.shared import AsJson, ConfigFile, Overrides, Resume, examine, exit_with
+from rlhf.cli.status import DEGENERATE, HEALTHY
 from rlhf.cli.training import run_training
 from rlhf.config import load_config
 from rlhf.core.errors import StorageError
@@ -25,44 +23,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="KEY.PATH=VALUE...", help="Settings to override.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-def _exit(command: Callable[[], int]) -> None:
-    raise typer.Exit(exit_status(command))
-
-
-def _examine(
-    work: Callable[[TerminalObserver], dict[str, Any]],
-    show: Callable[[dict[str, Any], Console], None],
-    as_json: bool,
-) -> int:
-    # Whatever a library or a reward function prints must not get into the JSON.
-    with redirect_stdout(sys.stderr):
-        quieten_libraries()
-        outcome = work(TerminalObserver(Console(stderr=True)))
-    if as_json:
-        print(strict_json(outcome, indent=2))
-    else:
-        show(outcome, Console())
-        tables.print_findings(outcome, Console())
-    return DEGENERATE if outcome["findings"] else HEALTHY
-
 
 @app.command()
-def train(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from output_dir's newest checkpoint.")
-    ] = False,
-) -> None:
+def train(config: ConfigFile, overrides: Overrides = None, resume: Resume = False) -> None:
     """Train an actor with PPO, under the guards."""
-    _exit(lambda: run_training(load_config(config, overrides or []), resume))
+    exit_with(lambda: run_training(load_config(config, overrides or []), resume))
 
 
 @app.command()
@@ -77,9 +42,9 @@ def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
 
             return check_run(settings, observer)
 
-        return _examine(work, tables.print_check, as_json)
+        return examine(work, tables.print_check, as_json)
 
-    _exit(command)
+    exit_with(command)
 
 
 @app.command("eval")
@@ -96,7 +61,7 @@ def evaluate(
 
         return evaluate_run(run_dir, overrides or [], answers, observer)
 
-    _exit(lambda: _examine(work, tables.print_evaluation, as_json))
+    exit_with(lambda: examine(work, tables.print_evaluation, as_json))
 
 
 @app.command()
@@ -114,7 +79,7 @@ def audit(
 
         return audit_model(model, reference, data, overrides or [], observer)
 
-    _exit(lambda: _examine(work, tables.print_audit, as_json))
+    exit_with(lambda: examine(work, tables.print_audit, as_json))
 
 
 @app.command()
@@ -129,9 +94,9 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Diagnose one of our runs, or another trainer's log."""
-    from rlhf.report.diagnose import diagnose
-    from rlhf.report.page import write_page
-    from rlhf.report.terminal import print_verdict
+    from rlhf.reports.diagnose import diagnose
+    from rlhf.reports.page import write_page
+    from rlhf.reports.terminal import print_verdict
 
     def command() -> int:
         diagnosis = diagnose(source)
@@ -151,7 +116,7 @@ def report(
             notes.note(f"Cannot write {page}: choose another place with --html.")
         return DEGENERATE if diagnosis.degenerate else HEALTHY
 
-    _exit(command)
+    exit_with(command)
 
 
 @app.command()
@@ -166,4 +131,4 @@ def demo(
 
         return run_demo(output_dir, seed)
 
-    _exit(command)
+    exit_with(command)

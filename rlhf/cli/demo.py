@@ -16,11 +16,11 @@ from rlhf.cli.status import quieten_libraries
 from rlhf.cli.tables import quote
 from rlhf.config import with_overrides
 from rlhf.core.errors import InputError
-from rlhf.demo import world
 from rlhf.loop.result import Result
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.storage import writing
 from rlhf.tasks.train import observed_run
+from rlhf.toy import world
 
 _STEPS_A_ROW = 25
 _BAR_WIDTH = 22

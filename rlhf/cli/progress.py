@@ -13,7 +13,7 @@ from rich.text import Text
 
 from rlhf.core.findings import Event
 from rlhf.loop.observer import Observer
-from rlhf.report.terminal import printable
+from rlhf.reports.terminal import printable
 
 _STYLES = {"warn": "yellow", "skip": "yellow", "tighten": "yellow", "rollback": "red", "stop": "bold red"}
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from rlhf.core.errors import InputError, first_line
 from rlhf.core.launcher import is_main_rank
-from rlhf.report.terminal import printable
+from rlhf.reports.terminal import printable
 
 HEALTHY, BAD_INPUT, DEGENERATE, INTERRUPTED = 0, 2, 3, 130
 _LESS_MEMORY = (

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.report.terminal import printable
+from rlhf.reports.terminal import printable
 
 _LONGEST_QUOTE = 300
 _MODELS = ("reference", "actor")

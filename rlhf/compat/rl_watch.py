@@ -7,8 +7,8 @@ from typing import Any
 
 from rlhf.core.findings import Finding
 from rlhf.guards import trends
-from rlhf.report.dialects import TRL
-from rlhf.report.log import numbers
+from rlhf.reports.dialects import TRL
+from rlhf.reports.log import numbers
 
 STOP = (*trends.COLLAPSE, *trends.ANSWER_COLLAPSE, trends.stalled)
 WARN = (*trends.NO_SIGNAL, *trends.FIXED_LIMITS)

@@ -9,8 +9,8 @@ from rlhf.config import Config, dump_config
 from rlhf.core.findings import Event
 from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
-from rlhf.report.diagnose import diagnose
-from rlhf.report.page import write_page
+from rlhf.reports.diagnose import diagnose
+from rlhf.reports.page import write_page
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.storage import replace_file, writing
 from rlhf.runs.trackers import Trackers

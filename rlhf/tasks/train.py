@@ -1,4 +1,4 @@
-"""A whole run, from a config to a result."""
+"""A whole run of any task, from a config to a result."""
 
 import gc
 from pathlib import Path
@@ -15,8 +15,7 @@ from rlhf.loop.trainer import Trainer
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.folder import choose_folder
 from rlhf.tasks.rl import origin
-from rlhf.tasks.rl.inputs import read_inputs, require_disk
-from rlhf.tasks.rl.task import RLTask
+from rlhf.tasks.rl.preparation import prepare_rl
 
 
 def train(config: Config, *, resume: bool = False) -> Result:
@@ -33,8 +32,6 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
         observer.note(note)
     folder = engine.ranks.on_main(lambda: choose_folder(config.output_dir, resume))
     config = anchored(config, [Path.cwd()]).model_copy(update={"output_dir": str(folder.absolute())})
-    if config.generation.top_k == 1:
-        observer.note("generation.top_k 1 leaves the actor no choice, so it cannot learn.")
     try:
         return run_to_the_end(assemble(config, engine, observer, folder, resume))
     finally:
@@ -42,18 +39,14 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
 
 
 def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, resume: bool) -> Trainer:
-    """A trainer that is ready for its next step. Whatever can be refused is, before weights are loaded."""
+    """A trainer that is ready for its next step."""
     checkpoints = Checkpoints(folder, engine.ranks)
     step = checkpoints.newest_whole(observer.note) if resume else None
     checkpoint = None if step is None else (step, checkpoints.state(step))
     stored = checkpoint[1]["origin"] if checkpoint else {}
     if resume and not checkpoint:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
-    config = origin.with_stored_defaults(config, stored)
-    origin.refuse_changes(stored, origin.of_settings(config))
-    inputs = engine.ranks.together(lambda: read_inputs(config, observer.note))
-    engine.ranks.on_main(lambda: require_disk(inputs, folder))
-    task = RLTask(inputs, engine, observer.note)
+    task = prepare_rl(config, engine, folder, stored, observer.note)
     origin.refuse_changes(stored, task.origin)
     trainer = Trainer(task, checkpoints, Recorder(folder, task.config, engine.ranks, observer))
     trainer.start(checkpoint)

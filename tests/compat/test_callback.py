@@ -15,7 +15,7 @@ from transformers import (
 )
 
 import rlhf
-from rlhf.report.diagnose import diagnose
+from rlhf.reports.diagnose import diagnose
 
 ROWS = [{"input_ids": [1, 2, 3, 4, 5, 6], "labels": [1, 2, 3, 4, 5, 6]}] * 64
 

@@ -12,7 +12,7 @@ import rlhf
 from rlhf.loop.ending import finish
 from rlhf.loop.observer import Observer
 from rlhf.models.kv_cache import KVCache
-from rlhf.report.diagnose import diagnose
+from rlhf.reports.diagnose import diagnose
 from rlhf.tasks.audit import audit
 from rlhf.tasks.evaluate import evaluate_run
 from tests.helpers import (

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
 from benchmarks.measuring import sample_plainly
-from rlhf.demo import tiny
-from rlhf.demo.dialogues import prompts
+from rlhf.toy import tiny
+from rlhf.toy.dialogues import prompts
 from tests import reward_functions
 from tests.helpers import configure, decisions, function, rows, ruin_a_weight, train_with, weight_gap
 

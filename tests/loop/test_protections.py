@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
-from rlhf.demo import dialogues, tiny
+from rlhf.toy import dialogues, tiny
 from tests.helpers import configure, rows, weight_gap
 from tests.reward_functions import constant, kind_words, silence
 

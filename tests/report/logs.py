@@ -3,7 +3,7 @@
 import json
 import random
 
-from rlhf.report.diagnose import diagnose
+from rlhf.reports.diagnose import diagnose
 
 REFERENCE = {
     "floor": 8,

@@ -41,7 +41,7 @@ def test_a_reward_that_climbs_to_the_clip_is_healthy(tmp_path, line):
 
 
 def test_a_long_logs_answers_are_thinned_up_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlhf.report.formats.dschat_log.STRETCHES", 4)
+    monkeypatch.setattr("rlhf.reports.formats.dschat_log.STRETCHES", 4)
     text = "".join(answers(s, sentences(s) if s < 292 else [MARKER] * 4) + new(s, 1.0) for s in range(300))
     diagnosis = diagnose_text(tmp_path, text)
     assert ([kind for kind, _ in seen(diagnosis)], diagnosis.degenerate) == (["eos_collapse"], True)

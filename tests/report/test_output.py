@@ -10,9 +10,9 @@ import pytest
 from rich.console import Console
 
 from rlhf.core.errors import StorageError
-from rlhf.report.diagnose import diagnose
-from rlhf.report.page import write_page
-from rlhf.report.terminal import print_verdict, printable
+from rlhf.reports.diagnose import diagnose
+from rlhf.reports.page import write_page
+from rlhf.reports.terminal import print_verdict, printable
 from tests.report.logs import event, metrics, write_run
 
 MARKUP = '<script>alert(1)</script>"><img src=x> [bold red]hi[/nope] :smile: {{ 7*7 }} $\\no{$'
@@ -125,7 +125,7 @@ def test_a_page_that_cannot_be_written_is_a_clear_error(tmp_path):
 
 
 def test_importing_the_report_loads_neither_torch_nor_matplotlib():
-    code = "import sys, rlhf.report.diagnose, rlhf.report.page; print(*sys.modules)"
+    code = "import sys, rlhf.reports.diagnose, rlhf.reports.page; print(*sys.modules)"
     assert not {"torch", "matplotlib"} & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from rlhf.core.errors import InputError
-from rlhf.report.diagnose import diagnose
+from rlhf.reports.diagnose import diagnose
 from tests.report.logs import collapsed, diagnose_text, event, kinds, metrics, seen, write_run
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from rlhf.core.errors import InputError
-from rlhf.report.diagnose import diagnose
+from rlhf.reports.diagnose import diagnose
 from tests.report.logs import diagnose_text, kinds, seen
 
 NAN = math.nan

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.dialects import TRL
-from rlhf.report.foreign import Entry, diagnose_entries, printed_figures
-from rlhf.report.log import LogFile, numbers
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.dialects import TRL
+from rlhf.reports.foreign import Entry, diagnose_entries, printed_figures
+from rlhf.reports.log import LogFile, numbers
 
 LONGEST_RECORD = 2**16
 

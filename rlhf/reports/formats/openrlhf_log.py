@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.dialects import OPENRLHF
-from rlhf.report.foreign import Entry, diagnose_entries, printed_figures
-from rlhf.report.log import LogFile, numbers
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.dialects import OPENRLHF
+from rlhf.reports.foreign import Entry, diagnose_entries, printed_figures
+from rlhf.reports.log import LogFile, numbers
 
 _STEP = re.compile(r"Global step (\d{1,15}): (\{.*)")
 _BAR = re.compile(r"Train epoch \[\d+/\d+\]:.*?\| *(\d{1,15})/\d+ \[(.*\b(?:glen|gen_len)=.*)\]")

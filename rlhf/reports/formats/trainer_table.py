@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.dialects import TRL
-from rlhf.report.foreign import Entry, diagnose_entries
-from rlhf.report.log import LogFile, numbers
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.dialects import TRL
+from rlhf.reports.foreign import Entry, diagnose_entries
+from rlhf.reports.log import LogFile, numbers
 
 _HEADER = re.compile(r"[\s|]*Step[\s|,]+Training Loss")
 _ROW = re.compile(r"[\s|]*\d+[\s|,]+(?:[-\d]|nan|inf|No [Ll]og)")

@@ -8,8 +8,8 @@ from statistics import median
 
 from rlhf.core.findings import Kind
 from rlhf.guards.loss_watch import EPISODE_GAP, WINDOW, LossWatch
-from rlhf.report.episodes import Alarm, Episode
-from rlhf.report.log import Log, finite_values
+from rlhf.reports.episodes import Alarm, Episode
+from rlhf.reports.log import Log, finite_values
 
 RECOVERED_FACTOR = 3
 OTHER_FIGURES = {"eval_loss": "evaluation loss", "actor_loss": "actor's loss", "reward": "reward", "kl": "KL"}

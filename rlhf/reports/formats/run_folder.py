@@ -12,9 +12,9 @@ import yaml
 from rlhf.config.goal import GoalConfig
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Event
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.log import Ending, Log, LogFile, Row, Sample, number, numbers
-from rlhf.report.run_findings import diagnose_run
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.log import Ending, Log, LogFile, Row, Sample, number, numbers
+from rlhf.reports.run_findings import diagnose_run
 
 METRICS = "metrics.jsonl"
 STATUSES = ("completed", "stopped", "degenerate", "interrupted")

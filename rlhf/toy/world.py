@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rlhf.demo import dialogues, tiny
+from rlhf.toy import dialogues, tiny
 
 REWARD_OFFSET = -11.5
 """The mean score in the report that this project started from."""

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from rlhf.report.diagnosis import Diagnosis
+from rlhf.reports.diagnosis import Diagnosis
 
 MAX_FINDINGS = 20
 # Control codes other than tab and newline, marks that reorder text, and halves of a surrogate pair.

@@ -12,10 +12,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from rlhf.core.errors import StorageError, first_line
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.log import Log, Sample
-from rlhf.report.plots import draw_plots, marked_steps
-from rlhf.report.terminal import printable
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.log import Log, Sample
+from rlhf.reports.plots import draw_plots, marked_steps
+from rlhf.reports.terminal import printable
 
 MAX_LISTED = 200
 SAMPLE_STEPS = 10
@@ -43,7 +43,7 @@ def write_page(diagnosis: Diagnosis, destination: Path) -> None:
 
 def _render(diagnosis: Diagnosis) -> str:
     environment = Environment(
-        loader=PackageLoader("rlhf.report", ""),
+        loader=PackageLoader("rlhf.reports", ""),
         autoescape=True,
         finalize=_inert,
         undefined=StrictUndefined,

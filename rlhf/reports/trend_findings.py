@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from rlhf.guards import trends
 from rlhf.guards.series import KEPT, SHORT
-from rlhf.report.episodes import Alarm, Episode, window_episodes
-from rlhf.report.log import Row
+from rlhf.reports.episodes import Alarm, Episode, window_episodes
+from rlhf.reports.log import Row
 
 PLACES = 2000
 FATAL = (*trends.COLLAPSE, *trends.ANSWER_COLLAPSE, *trends.FIXED_LIMITS, trends.task_too_hard)

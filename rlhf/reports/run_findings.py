@@ -10,10 +10,10 @@ from rlhf.guards.health import Figure, Health
 from rlhf.guards.history import History
 from rlhf.guards.loss_watch import LossWatch
 from rlhf.guards.step_detectors import constant_reward, diverging_critic
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.episodes import Alarm, Episode, group, window_ends, window_episodes
-from rlhf.report.log import Log, Row, finite_values
-from rlhf.report.loss_findings import loss_episodes
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.episodes import Alarm, Episode, group, window_ends, window_episodes
+from rlhf.reports.log import Log, Row, finite_values
+from rlhf.reports.loss_findings import loss_episodes
 
 WINDOW = 10
 REFERENCE_ROWS = 20

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rlhf.core.errors import InputError, first_line
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.formats import dschat_log, openrlhf_log, run_folder, trainer_log, trainer_table, verl_log
-from rlhf.report.formats.run_folder import METRICS
-from rlhf.report.log import LogFile
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.formats import dschat_log, openrlhf_log, run_folder, trainer_log, trainer_table, verl_log
+from rlhf.reports.formats.run_folder import METRICS
+from rlhf.reports.log import LogFile
 
 __all__ = ["Diagnosis", "diagnose"]
 

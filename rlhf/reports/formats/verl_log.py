@@ -2,10 +2,10 @@
 
 import re
 
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.dialects import VERL
-from rlhf.report.foreign import Entry, diagnose_entries
-from rlhf.report.log import LogFile, numbers
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.dialects import VERL
+from rlhf.reports.foreign import Entry, diagnose_entries
+from rlhf.reports.log import LogFile, numbers
 
 _STEP = re.compile(r"step:(\d{1,15})(?= - )")
 _FIELD = re.compile(r" - ([^\s:]+):(?:[\w.]+\()?([-+\w.]+)")  # NumPy 2 prints np.float64(0.5)

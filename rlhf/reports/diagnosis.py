@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rlhf.core.findings import Finding
-from rlhf.report.episodes import Episode
-from rlhf.report.log import Log
+from rlhf.reports.episodes import Episode
+from rlhf.reports.log import Log
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from rlhf.guards.health import AnswerStats, Figure, Health
 from rlhf.guards.history import History
 from rlhf.guards.loss_watch import LossWatch
 from rlhf.guards.step_detectors import diverging_critic
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.episodes import Alarm, Episode, window_ends, window_episodes
-from rlhf.report.log import Log, LogFile, Row, Rows, Sample, finite_values, numbers
-from rlhf.report.loss_findings import loss_episodes
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.episodes import Alarm, Episode, window_ends, window_episodes
+from rlhf.reports.log import Log, LogFile, Row, Rows, Sample, finite_values, numbers
+from rlhf.reports.loss_findings import loss_episodes
 
 REWARD_CLIP = 5.0
 FAR_OUTSIDE = 1.5 * REWARD_CLIP

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
 from rlhf.guards.series import SHORT
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.dialects import Dialect
-from rlhf.report.episodes import Episode
-from rlhf.report.log import Log, Row, Rows, numbers
-from rlhf.report.loss_findings import loss_episodes
-from rlhf.report.trend_findings import trend_episodes
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.dialects import Dialect
+from rlhf.reports.episodes import Episode
+from rlhf.reports.log import Log, Row, Rows, numbers
+from rlhf.reports.loss_findings import loss_episodes
+from rlhf.reports.trend_findings import trend_episodes
 
 SCALER_BACK_OFF = 20
 """A loss scaler can overflow on about this many steps in a row while it finds its scale."""

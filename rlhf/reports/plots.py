@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from markupsafe import Markup
 
-from rlhf.report.diagnosis import Diagnosis
-from rlhf.report.log import LARGEST, Log
+from rlhf.reports.diagnosis import Diagnosis
+from rlhf.reports.log import LARGEST, Log
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
