@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlhf.cli import tables
-from rlhf.cli.progress import TerminalObserver
 from rlhf.cli.shared import AsJson, ConfigFile, Overrides, Resume, examine, exit_with
 from rlhf.cli.status import DEGENERATE, HEALTHY
 from rlhf.cli.training import run_training
 from rlhf.config import load_config
 from rlhf.core.errors import StorageError
+from rlhf.display import tables
+from rlhf.display.progress import TerminalObserver
 from rlhf.runs.storage import strict_json
 
 app = typer.Typer(

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.cli.progress import TerminalObserver
 from rlhf.cli.status import quieten_libraries
-from rlhf.cli.tables import quote
 from rlhf.config import with_overrides
 from rlhf.core.errors import InputError
+from rlhf.display.progress import TerminalObserver
+from rlhf.display.tables import quote
 from rlhf.loop.result import Result
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.storage import writing

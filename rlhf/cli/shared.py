@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlhf.cli import tables
-from rlhf.cli.progress import TerminalObserver
 from rlhf.cli.status import DEGENERATE, HEALTHY, exit_status, quieten_libraries
+from rlhf.display import tables
+from rlhf.display.progress import TerminalObserver
 from rlhf.runs.storage import strict_json
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG.yaml")]

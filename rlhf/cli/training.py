@@ -5,9 +5,9 @@ from contextlib import closing
 from rich.console import Console
 
 from rlhf.cli.status import exit_status, quieten_libraries
-from rlhf.cli.tables import print_evaluation
 from rlhf.config import Config
 from rlhf.core.launcher import is_main_rank
+from rlhf.display.tables import print_evaluation
 
 
 def run_training(config: Config, resume: bool) -> int:
@@ -15,7 +15,7 @@ def run_training(config: Config, resume: bool) -> int:
 
 
 def _train(config: Config, resume: bool) -> int:
-    from rlhf.cli.progress import TerminalObserver
+    from rlhf.display.progress import TerminalObserver
     from rlhf.tasks.train import observed_run
 
     quieten_libraries()

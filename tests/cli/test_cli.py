@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 from docs import make_config_page
 from rlhf.cli.commands import app
-from rlhf.cli.progress import TerminalObserver
-from rlhf.cli.tables import quote
 from rlhf.config import load_config
+from rlhf.display.progress import TerminalObserver
+from rlhf.display.tables import quote
 from rlhf.engine.device import Device
 from rlhf.engine.start import choose_dtype
 from tests.helpers import ROOT, config_file, function, rlhf_command, rows, run

@@ -1,0 +1,1 @@
+"""What a person sees of the work, in a terminal or a notebook."""
