@@ -14,15 +14,18 @@ def survey(
     sampler: Sampler, model: Placed, prompts: Sequence[Prompt], stream: Stream, start: int
 ) -> tuple[Survey, Rollout]:
     """Collective, and the same on every rank."""
-    rollout = sampler.roll_out(model, prompts, stream, start, for_reading=True)
+    ranks, vocabulary = sampler.ranks, sampler.vocabulary
+    answers, greedy = sampler.sampled_and_greedy(model, prompts, stream, start)
+    others = ranks.share([*prompts[1:], prompts[0]])
+    misplaced = [replace(answer, prompt=other) for answer, other in zip(answers, others, strict=True)]
+    # In one pass, which computes each prompt once for its own answer and its neighbour's.
+    read = sampler.replay_reference(answers + misplaced, sampler.unaided, with_entropy=True)
+    in_place, elsewhere = read[: len(answers)], read[len(answers) :]
+    rollout = sampler.gathered(prompts, answers, in_place, model is not sampler.reference, sampler.unaided)
     if rollout.fault:
         return Survey(), rollout
-    ranks, vocabulary = sampler.ranks, sampler.vocabulary
-    others = ranks.share([*prompts[1:], prompts[0]])
-    misplaced = [replace(answer, prompt=other) for answer, other in zip(rollout.answers, others, strict=True)]
-    elsewhere = sampler.replay_reference(misplaced, rollout.distribution)
     own = []
-    for answer, here, there in zip(rollout.answers, rollout.reference, elsewhere, strict=True):
+    for answer, here, there in zip(answers, in_place, elsewhere, strict=True):
         assert here.entropy is not None
         own.append(
             (
@@ -37,10 +40,16 @@ def survey(
             prompts, rollout.texts, ranks.join(own), rollout.stats, strict=True
         )
     ]
-    return Survey(sampled, greedy_readings(sampler, model, prompts)), rollout
+    return Survey(sampled, _readings(sampler, prompts, greedy)), rollout
 
 
 def greedy_readings(sampler: Sampler, model: Placed, prompts: Sequence[Prompt]) -> dict[str, Reading]:
-    distinct = {prompt.text: prompt for prompt in prompts}
-    texts = zip(distinct, sampler.greedy_texts(model, list(distinct.values())), strict=True)
-    return {prompt: Reading(prompt, text, sampler.vocabulary.words(text)) for prompt, text in texts}
+    distinct = list({prompt.text: prompt for prompt in prompts}.values())
+    return _readings(sampler, distinct, sampler.greedy_texts(model, distinct))
+
+
+def _readings(sampler: Sampler, prompts: Sequence[Prompt], texts: Sequence[str]) -> dict[str, Reading]:
+    return {
+        prompt.text: Reading(prompt.text, text, sampler.vocabulary.words(text))
+        for prompt, text in zip(prompts, texts, strict=True)
+    }

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from rlhf.engine.base import Placed
 from rlhf.models.attention import PACKED, Packing
 
+_KEYS_PER_TOKEN = 16
+"""A token's activations take about as much memory as this many tokens' keys and values."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -21,6 +24,11 @@ class Span:
     @classmethod
     def last(cls, tokens: list[int]) -> "Span":
         return cls(tokens, len(tokens) - 1)
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The tokens before the first that is read. Packed spans with the same context compute it once."""
+        return tuple(self.tokens[: self.first])
 
 
 @dataclass(frozen=True)
@@ -66,17 +74,19 @@ class SpanModel(nn.Module):
 
 
 def packed_batch(spans: Sequence[Span], device: torch.device) -> Batch:
-    tokens, positions, read = list[int](), list[int](), list[int]()
-    for span in spans:
-        read += range(len(tokens) + span.first, len(tokens) + len(span.tokens))
-        tokens += span.tokens
-        positions += range(len(span.tokens))
+    tokens, positions, read, shared = list[int](), list[int](), list[int](), list[int]()
+    for index, span in enumerate(spans):
+        common = span.first if index and span.context == spans[index - 1].context else 0
+        tokens += span.tokens[common:]
+        positions += range(common, len(span.tokens))
+        read += range(len(tokens) - len(span.tokens) + span.first, len(tokens))
+        shared.append(common)
     ids, columns = torch.tensor([tokens], device=device), torch.tensor(read, device=device)
     inputs = {
         "input_ids": ids,
         "position_ids": torch.tensor([positions], device=device),
         "attention_mask": torch.ones_like(ids),
-        "layout": Packing.of([len(span.tokens) for span in spans], device),
+        "layout": Packing([len(span.tokens) for span in spans], shared, device),
         "use_cache": False,
     }
     return Batch(inputs, torch.zeros_like(columns), columns)
@@ -112,9 +122,27 @@ def group(lengths: Sequence[int], budget: int, packed: bool) -> list[list[int]]:
     return groups
 
 
+def packed_groups(spans: Sequence[Span], budget: int) -> list[list[int]]:
+    """Spans with one context go together. That context may come on top of the budget."""
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for index, span in enumerate(spans):
+        alike.setdefault(span.context, []).append(index)
+    bundles, sizes = [], []
+    for context, indices in alike.items():
+        copy = len(context) // _KEYS_PER_TOKEN
+        costs = [len(spans[index].tokens) - len(context) + copy for index in indices]
+        for part in group(costs, budget, packed=True):
+            bundles.append([indices[each] for each in part])
+            sizes.append(len(context) - copy + sum(costs[each] for each in part))
+    return [[index for each in part for index in bundles[each]] for part in group(sizes, budget, packed=True)]
+
+
 def micro_batches(model: Placed, spans: Sequence[Span]) -> Iterator[tuple[list[int], Batch]]:
     """Each batch with the indices of its spans. Those are empty for a pass made only to keep step."""
-    groups = group([len(span.tokens) for span in spans], model.micro_batch_tokens, model.module.packed)
+    if model.module.packed:
+        groups = packed_groups(spans, model.micro_batch_tokens)
+    else:
+        groups = group([len(span.tokens) for span in spans], model.micro_batch_tokens, packed=False)
     for indices in groups + [[]] * (model.in_step(len(groups)) - len(groups)):
         yield indices, model.module.batch([spans[index] for index in indices], model.device)
 

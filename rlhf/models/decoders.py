@@ -10,11 +10,14 @@ from torch import Tensor
 from rlhf.engine.base import Placed
 from rlhf.models.batch import Batch, Span, micro_batches
 from rlhf.models.kv_cache import KVCache, StaticKVCache, left_padded_mask
+from rlhf.models.lean import lean_step
 
 
 class Decoder(Protocol):
     is_static: bool
     """Its steps keep their shapes and work in place, so that they can be replayed. No row leaves it."""
+    is_lean: bool
+    """Its steps leave no tensor behind in the model, so they can do without autograd's bookkeeping."""
 
     def start(self) -> Tensor: ...
 
@@ -23,7 +26,7 @@ class Decoder(Protocol):
         ...
 
     def keep(self, rows: Tensor) -> None:
-        """Drop every other row from the batch."""
+        """These rows, in this order, are the batch from now on. A row that keeps its place costs nothing."""
         ...
 
 
@@ -42,6 +45,8 @@ def _last_column(inputs: dict[str, Any]) -> Batch:
 class PackedDecoder:
     def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int, static: bool) -> None:
         self.is_static = static
+        self._lean = None if static else lean_step(model.module.transformer)
+        self.is_lean = self._lean is not None
         self._model = model
         self._prompts = prompts
         self._positions = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
@@ -50,24 +55,27 @@ class PackedDecoder:
         )
 
     def start(self) -> Tensor:
-        logits = []
+        logits: dict[int, Tensor] = {}
         for rows, batch in micro_batches(self._model, [Span.last(prompt) for prompt in self._prompts]):
             if rows:
                 self._cache.expect_prompts(rows, batch.inputs["layout"].lengths)
                 batch.inputs["layout"].cache = self._cache
-            logits.append(self._model(batch)[: len(rows)])
-        return torch.cat(logits)
+            logits.update(zip(rows, self._model(batch), strict=False))
+        return torch.stack([logits[row] for row in range(len(self._prompts))])
 
     def step(self, tokens: Tensor, running: Tensor) -> Tensor:
         self._cache.expect_token(self._positions, running)
-        inputs = {
-            "input_ids": tokens[:, None],
-            "position_ids": self._positions[:, None],
-            "attention_mask": torch.ones_like(tokens)[:, None],
-            "layout": self._cache,
-            "use_cache": False,
-        }
-        logits = self._model(_last_column(inputs))
+        if self._lean and isinstance(self._cache, KVCache):
+            logits = self._lean(tokens, self._positions, self._cache)
+        else:
+            inputs = {
+                "input_ids": tokens[:, None],
+                "position_ids": self._positions[:, None],
+                "attention_mask": torch.ones_like(tokens)[:, None],
+                "layout": self._cache,
+                "use_cache": False,
+            }
+            logits = self._model(_last_column(inputs))
         self._positions += 1
         return logits
 
@@ -80,7 +88,7 @@ class PackedDecoder:
 class GeneralDecoder:
     """Left padding and the model's own cache. Finished rows stay, since not every cache can drop them."""
 
-    is_static = False
+    is_static = is_lean = False
 
     def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> None:
         self._model = model

@@ -30,7 +30,10 @@ def flash_attention(
     scale: float | None,
     keys_used: Tensor | None = None,
 ) -> Tensor:
-    """Causal. Pairs are for queries and keys; `starts` are int32 offsets, with the total at the end."""
+    """Causal, with a sequence's queries at its last keys.
+
+    Pairs are for queries and keys; `starts` are int32 offsets, with the total at the end.
+    """
     # torch's public wrapper of this operator takes neither shared key heads nor `keys_used` in 2.11.
     return torch.ops.aten._flash_attention_forward(
         query.to(value.dtype),  # under autocast, RoPE leaves queries and keys in fp32

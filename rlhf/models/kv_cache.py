@@ -48,7 +48,8 @@ class KVCache:
     def fill(self, index: int, key: Tensor, value: Tensor) -> None:
         if index not in self._layers:
             rows, columns = self._visible.shape
-            self._layers[index] = value.new_zeros(2, rows, key.shape[1], columns, key.shape[3])
+            self._layers[index] = value.new_empty(2, rows, key.shape[1], columns, key.shape[3])
+            self._layers[index][:, :, :, : self._column + 1] = 0  # masked, but a NaN would get through
         pieces = (tensor[0].split(self._lengths, dim=1) for tensor in (key, value))
         for row, keys, values in zip(self._rows, *pieces, strict=True):
             slot = self._layers[index][:, row, :, self._column + 1 - keys.shape[1] : self._column + 1]
@@ -61,8 +62,12 @@ class KVCache:
 
     def keep(self, rows: Tensor) -> None:
         self._visible = self._visible[rows]
+        (places,) = (rows != torch.arange(len(rows), device=rows.device)).nonzero(as_tuple=True)
+        movers = rows[places]
         for index, layer in self._layers.items():
-            self._layers[index] = layer[:, rows]
+            written = layer[:, :, :, : self._column + 1]
+            written.index_copy_(1, places, written.index_select(1, movers))
+            self._layers[index] = layer[:, : len(rows)]
 
 
 class StaticKVCache:

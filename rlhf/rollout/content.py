@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -125,11 +126,11 @@ class ContentCounter:
     """One column for each answer being sampled."""
 
     vocabulary: Vocabulary
-    state: Tensor  # [6, answers]: settled content, settled marker tokens, and the open run's figures
+    state: Tensor  # [8, answers]: the three figures below, settled marker tokens, and the open run's figures
 
     @classmethod
     def start(cls, vocabulary: Vocabulary, answers: int) -> "ContentCounter":
-        return cls(vocabulary, torch.zeros(6, answers, dtype=torch.long, device=vocabulary.device))
+        return cls(vocabulary, torch.zeros(8, answers, dtype=torch.long, device=vocabulary.device))
 
     @property
     def settled(self) -> Tensor:
@@ -138,17 +139,23 @@ class ContentCounter:
 
     @property
     def content(self) -> Tensor:
-        settled, _, run, brackets, _, is_marker = self.state
-        return settled + run * (brackets + is_marker == 0)
+        return self.state[1]
 
     @property
     def marker_tokens(self) -> Tensor:
-        _, markers, run, _, _, is_marker = self.state
-        return markers + run * is_marker
+        return self.state[2]
 
     def push(self, tokens: Tensor) -> None:
-        settled, markers, run, brackets, letters, is_marker = self.state
-        solid, piece, punctuation, new_brackets, new_letters, glued, opens = self.vocabulary.traits[tokens].T
+        traits = self.vocabulary.traits.index_select(0, tokens).T
+        if tokens.is_cpu:  # numpy takes a fifth of torch's time for each of these small operations
+            self.state.numpy()[:] = np.stack(self._following(self.state.numpy(), traits.numpy()))
+        else:
+            self.state.copy_(torch.stack(self._following(self.state, traits)))
+
+    @staticmethod
+    def _following(state: Any, traits: Any) -> list[Any]:
+        settled, _, _, markers, run, brackets, letters, is_marker = state
+        solid, piece, punctuation, new_brackets, new_letters, glued, opens = traits
         # The pieces before a marker's opening bracket were words, like the `I` of ` I<|endoftext|>`.
         words_before = run * opens * (brackets + is_marker == 0)
         settled, run = settled + words_before, run - words_before
@@ -162,9 +169,9 @@ class ContentCounter:
         letters = stays * (letters * glued + new_letters)
         # One bracket alone is `a < b`.
         spelled = ((brackets > 0) & (brackets + run > 2)) | ((letters >= _GLUED_LETTERS) & (run > 1))
-        self.state.copy_(
-            torch.stack([settled, markers, run, brackets, letters, stays * (is_marker | spelled)])
-        )
+        is_marker = stays * (is_marker | spelled)
+        content = settled + run * (brackets + is_marker == 0)
+        return [settled, content, markers + run * is_marker, markers, run, brackets, letters, is_marker]
 
     def keep(self, rows: Tensor) -> None:
         self.state = self.state[:, rows]

@@ -8,6 +8,7 @@ from torch import Tensor
 from rlhf.config.schema import GenerationConfig
 from rlhf.rollout.floor import BLOCKED, Floor
 
+GREEDY = -1.0
 _SURE = 1 - 1e-6
 
 
@@ -29,30 +30,34 @@ class Distribution:
     floor: Floor
 
     def draw(self, logits: Tensor, levels: Tensor, uniforms: Tensor) -> Draw:
-        """Sample by inverse CDF, so that an answer depends on its own random numbers alone."""
+        """Sample by inverse CDF, so that an answer depends on its own random numbers alone.
+
+        A row whose number is `GREEDY` takes its likeliest token.
+        """
         logits = self._tempered(logits)
         end_probability = torch.zeros_like(uniforms)
-        if self.floor.tokens:
+        if self.floor.binds(levels):
             end_probability = (logits.softmax(-1)[:, self.floor.ending_ids] * self.floor.ends[levels]).sum(-1)
-            logits = logits + self.floor.bias[levels]
-        highest, likeliest = logits.max(-1, keepdim=True)
+            logits = logits + self.floor.bias.index_select(0, levels)
+        tokens = likeliest = _argmax(logits)
+        highest = logits.gather(1, likeliest)
         kept = self._truncation(logits)
         if kept is not None:
             logits = logits.masked_fill(~kept, BLOCKED)
-        logprobs = logits.log_softmax(-1)
-        probabilities = logprobs.exp()
-        tokens = likeliest
+        probabilities = logits.softmax(-1)
+        logprobs = (logits - highest).add_(probabilities.amax(-1, keepdim=True).log())  # spares a second exp
         if self.settings.temperature > 0:
-            cumulative = probabilities.cumsum(-1)
-            tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+            cumulative, uniforms = probabilities.cumsum(-1), uniforms[:, None]
+            tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
             tokens = tokens.clamp(max=logits.shape[1] - 1)
             # Rounding in the sum can land on a blocked token.
-            tokens = torch.where(probabilities.gather(1, tokens) > 0, tokens, likeliest)
-        entropy = -(probabilities * logprobs.clamp(min=BLOCKED)).sum(-1)
+            tokens = torch.where((probabilities.gather(1, tokens) > 0) & (uniforms >= 0), tokens, likeliest)
+        chosen = logprobs.gather(1, tokens)[:, 0]
+        entropy = -logprobs.clamp_(min=BLOCKED).mul_(probabilities).sum(-1)
         return Draw(
             tokens=tokens[:, 0],
-            logprobs=logprobs.gather(1, tokens)[:, 0],
-            entropy=torch.where(highest[:, 0].isfinite(), entropy, torch.nan),
+            logprobs=chosen,
+            entropy=entropy,
             end_probability=end_probability,
             kept=None if kept is None else _pack_bits(kept),
         )
@@ -60,8 +65,8 @@ class Distribution:
     def logprobs(self, logits: Tensor, levels: Tensor, kept: Tensor | None) -> Tensor:
         """[tokens, vocabulary], renormalised over what the sampler was allowed to choose."""
         logits = self._tempered(logits)
-        if self.floor.tokens:
-            logits = logits + self.floor.bias[levels]
+        if self.floor.binds(levels):
+            logits = logits + self.floor.bias.index_select(0, levels)
         if kept is not None:
             logits = logits.masked_fill(~_unpack_bits(kept, logits.shape[1]), BLOCKED)
         return logits.log_softmax(-1)
@@ -71,7 +76,7 @@ class Distribution:
         logits, floor = self._tempered(logits), self.floor
         ending = logits[:, floor.ending_ids].masked_fill(~floor.ends[levels], BLOCKED)
         blocks_only_ending = levels - 1 + levels % 2
-        return ending.logsumexp(-1) - (logits + floor.bias[blocks_only_ending]).logsumexp(-1)
+        return ending.logsumexp(-1) - (logits + floor.bias.index_select(0, blocks_only_ending)).logsumexp(-1)
 
     def _tempered(self, logits: Tensor) -> Tensor:
         temperature = self.settings.temperature
@@ -90,6 +95,13 @@ class Distribution:
 def early_end(end_probabilities: Tensor) -> Tensor:
     """The chance of ending at any of these positions (the last dimension)."""
     return -torch.log1p(-end_probabilities.clamp(max=_SURE)).sum(-1).expm1()
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    """[rows, 1]. On a CPU torch's is not vectorised, and takes over ten times as long as numpy's."""
+    if logits.is_cpu:
+        return torch.from_numpy(logits.numpy().argmax(-1, keepdims=True))
+    return logits.argmax(-1, keepdim=True)
 
 
 def _bit_values(device: torch.device) -> Tensor:

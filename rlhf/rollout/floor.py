@@ -44,10 +44,16 @@ class Floor:
         blocked = torch.stack([by_kind, by_kind | ~vocabulary.solid], 1).flatten(0, 1)
         self.bias = torch.cat([nothing, blocked]) * BLOCKED
 
+    def binds(self, levels: Tensor) -> bool:
+        """Whether anything may be blocked. A GPU is not asked, since the host would have to wait."""
+        return self.tokens > 0 and (not levels.is_cpu or bool(levels.numpy().any()))
+
     def levels(
         self, counter: ContentCounter, tokens_left: Tensor, stops: StopWatcher | None = None
     ) -> Tensor:
         content = counter.content
+        if not self.tokens:
+            return torch.zeros_like(content)
         secured = torch.where(tokens_left > 1, counter.settled, content)
         no_time = self.tokens - secured >= tokens_left
         if stops is None:

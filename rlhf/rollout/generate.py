@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -15,13 +16,14 @@ from rlhf.guards.health import AnswerStats
 from rlhf.models.decoders import decoder_for
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
-from rlhf.rollout.distribution import Distribution, early_end
+from rlhf.rollout.distribution import GREEDY, Distribution, early_end
 from rlhf.rollout.stop_strings import StopWatcher
 
-_TOKENS_BETWEEN_CHECKS = 8
-"""Finding out which answers have ended makes the host wait for the device, so it is done only this often."""
+_TOKENS_BETWEEN_CHECKS = {True: 2, False: 8}
+"""For answers that have ended: on a CPU, and on a GPU, where the host then has to wait."""
 
-Seed = tuple[int, ...]
+Seed = tuple[int, ...] | None
+"""None asks for the greedy answer."""
 
 
 def generate(
@@ -41,18 +43,31 @@ def generate(
 
     step = Replayed(next_token, model.device) if decoder.is_static else next_token
     tape.draw(decoder.start())
-    for drawn in range(1, limit):
-        if drawn % _TOKENS_BETWEEN_CHECKS == 0:
-            alive = tape.running.nonzero()[:, 0]
-            if not model.in_step(len(alive)):
-                break
-            if len(alive) < len(tape.running) and not decoder.is_static:
-                # A rank that is done keeps one row going for as long as the others need its shards.
-                alive = alive if len(alive) else alive.new_zeros(1)
-                tape.keep(alive)
-                decoder.keep(alive)
-        step()
+    with torch.inference_mode() if decoder.is_lean else nullcontext():
+        for drawn in range(1, limit):
+            if drawn % _TOKENS_BETWEEN_CHECKS[tape.running.is_cpu] == 0:
+                alive = _closing_gaps(tape.running.tolist())
+                if not model.in_step(len(alive)):
+                    break
+                if len(alive) < len(tape.running) and not decoder.is_static:
+                    # A rank that is done keeps one row going for as long as the others need its shards.
+                    rows = tape.tokens.new_tensor(alive or [0])
+                    tape.keep(rows)
+                    decoder.keep(rows)
+            step()
     return tape.answers(prompts)
+
+
+def _closing_gaps(running: list[bool]) -> list[int]:
+    """The running rows. The last ones take the places of those that have ended, so that few have to move."""
+    alive = [row for row, runs in enumerate(running) if runs]
+    return [row if runs else alive.pop() for row, runs in enumerate(running[: len(alive)])]
+
+
+def _uniforms(seed: Seed, count: int) -> np.ndarray:
+    if seed is None:
+        return np.full(count, GREEDY, dtype=np.float32)
+    return np.random.default_rng(seed).random(count, dtype=np.float32)
 
 
 class _Tape:
@@ -61,8 +76,7 @@ class _Tape:
     def __init__(self, seeds: Sequence[Seed], distribution: Distribution, vocabulary: Vocabulary) -> None:
         count, limit, device = len(seeds), distribution.settings.max_answer_tokens, vocabulary.device
         self._distribution, self._vocabulary, self._limit = distribution, vocabulary, limit
-        randoms = np.stack([np.random.default_rng(seed).random(limit, dtype=np.float32) for seed in seeds])
-        self._uniforms = torch.from_numpy(randoms).to(device)
+        self._uniforms = torch.from_numpy(np.stack([_uniforms(seed, limit) for seed in seeds])).to(device)
         self._counter = ContentCounter.start(vocabulary, count)
         self._stops = StopWatcher(vocabulary.stops, count) if vocabulary.stops else None
         self._rows = torch.arange(count, device=device)
@@ -86,7 +100,7 @@ class _Tape:
             if self.kept is None:
                 self.kept = draw.kept.new_zeros(*self.counts.shape[1:], draw.kept.shape[1])
             self.kept[rows, position] = draw.kept
-        self.running &= ~ends & draw.entropy.isfinite()
+        self.running &= ~(ends | draw.entropy.isnan())
         self.tokens.copy_(draw.tokens)
         self._position += 1
 

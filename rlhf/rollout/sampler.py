@@ -1,8 +1,10 @@
 """Samples a batch over all ranks, and sets it against the reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from rlhf.config import Config
@@ -17,7 +19,7 @@ from rlhf.rollout.answer import Answer, Replay, replay
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
-from rlhf.rollout.generate import generate
+from rlhf.rollout.generate import Seed, generate
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,10 @@ class Sampler:
         self.ranks, self.vocabulary, self.reference = ranks, vocabulary, reference
         self._seed = config.seed
         rows = answers_at_once(config, reference.module.transformer.config)
-        self._chunk = max(self.whole_batch(config.train.batch_size), rows * ranks.size)
+        self._at_once = max(self.whole_batch(config.train.batch_size) // ranks.size, rows)
         # Under top-k, top-p or greedy decoding a collapsed actor has no choice left, and so shows no KL.
         free = {"top_k": 0, "top_p": 1.0, "temperature": config.generation.temperature or 1.0}
-        self._unaided = Distribution(config.generation.model_copy(update=free), Floor(vocabulary, 0))
-        greedy = self._unaided.settings.model_copy(update={"temperature": 0.0})
-        self._greedy = replace(self._unaided, settings=greedy)
+        self.unaided = Distribution(config.generation.model_copy(update=free), Floor(vocabulary, 0))
 
     def whole_batch(self, answers: int) -> int:
         """Rounded up so that every rank gets the same share."""
@@ -58,44 +58,70 @@ class Sampler:
         start: int,
         distribution: Distribution | None = None,
         with_reference: bool = True,
-        for_reading: bool = False,
     ) -> Rollout:
         """By default with no floor. Answers at one position of a stream share their random numbers."""
-        ranks, distribution = self.ranks, distribution or self._unaided
-        answers = self._generate(model, prompts, stream, start, distribution)
-        reference: list[Replay] = []
-        stats = [answer.stats for answer in answers]
+        distribution = distribution or self.unaided
+        answers = self._generate(model, prompts, self._seeds(prompts, stream, start), distribution)
         with_kl = with_reference and model is not self.reference
-        if with_kl or for_reading:
-            reference = self.replay_reference(answers, distribution, with_entropy=for_reading)
-        if with_kl:
-            stats = _with_reference_figures(answers, reference)
-        shared = ranks.join([(a.text, stat, a.finite) for a, stat in zip(answers, stats, strict=True)])
+        reference = self.replay_reference(answers, distribution) if with_kl else []
+        return self.gathered(prompts, answers, reference, with_kl, distribution)
+
+    def sampled_and_greedy(
+        self, model: Placed, prompts: Sequence[Prompt], stream: Stream, start: int
+    ) -> tuple[list[Answer], list[str]]:
+        """In one batch, with no floor: this rank's sampled answers, and every prompt's greedy text."""
+        distinct = list({tuple(prompt.tokens): prompt for prompt in prompts}.values())
+        padded = self._padded(distinct)
+        seeds = [*self._seeds(prompts, stream, start), *[None] * len(padded)]
+        answers = self._generate(model, [*prompts, *padded], seeds, self.unaided)
+        own = len(prompts) // self.ranks.size
+        texts = self.ranks.join([answer.text for answer in answers[own:]])
+        greedy = {tuple(prompt.tokens): text for prompt, text in zip(padded, texts, strict=True)}
+        return answers[:own], [greedy[tuple(prompt.tokens)] for prompt in prompts]
+
+    def greedy_texts(self, model: Placed, prompts: Sequence[Prompt]) -> list[str]:
+        padded = self._padded(prompts)
+        answers = self._generate(model, padded, [None] * len(padded), self.unaided)
+        return self.ranks.join([answer.text for answer in answers])[: len(prompts)]
+
+    def gathered(
+        self,
+        prompts: Sequence[Prompt],
+        answers: list[Answer],
+        reference: list[Replay],
+        with_kl: bool,
+        distribution: Distribution,
+    ) -> Rollout:
+        """From each rank's answers, and the reference's view of them."""
+        stats = _with_reference_figures(answers, reference) if with_kl else [a.stats for a in answers]
+        shared = self.ranks.join([(a.text, stat, a.finite) for a, stat in zip(answers, stats, strict=True)])
         texts, stats, finite = map(list, zip(*shared, strict=True))
         fault = None
         if not all(finite):
             fault = "logits of the actor"
         elif any(stat.kl != stat.kl for stat in stats):
             fault = "logits of the reference"
-        own_rows = ranks.share(range(len(prompts)))
+        own_rows = self.ranks.share(range(len(prompts)))
         return Rollout(prompts, distribution, texts, stats, fault, own_rows, answers, reference)
 
-    def greedy_texts(self, model: Placed, prompts: Sequence[Prompt]) -> list[str]:
-        whole = [prompts[index % len(prompts)] for index in range(self.whole_batch(len(prompts)))]
-        answers = self._generate(model, whole, Stream.PROBE, 0, self._greedy)
-        return self.ranks.join([answer.text for answer in answers])[: len(prompts)]
+    def _padded(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        return [prompts[index % len(prompts)] for index in range(self.whole_batch(len(prompts)))]
+
+    def _seeds(self, prompts: Sequence[Prompt], stream: Stream, start: int) -> list[Seed]:
+        return [(self._seed, int(stream), start + index) for index in range(len(prompts))]
 
     def _generate(
-        self, model: Placed, prompts: Sequence[Prompt], stream: Stream, start: int, distribution: Distribution
+        self, model: Placed, prompts: Sequence[Prompt], seeds: Sequence[Seed], distribution: Distribution
     ) -> list[Answer]:
-        seeds = [(self._seed, int(stream), start + index) for index in range(len(prompts))]
-        answers: list[Answer] = []
+        """This rank's share. Equal prompts share a batch, and so do those of like length."""
+        prompts, seeds = self.ranks.share(prompts), self.ranks.share(seeds)
+        order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row].tokens), prompts[row].tokens))
+        answers: dict[int, Answer] = {}
         with model.inference(many_passes=True):
-            for first in range(0, len(prompts), self._chunk):
-                rows = slice(first, first + self._chunk)
-                own = self.ranks.share(prompts[rows]), self.ranks.share(seeds[rows])
-                answers += generate(model, *own, distribution, self.vocabulary)
-        return answers
+            for rows in np.array_split(order, math.ceil(len(order) / self._at_once)):
+                own = [prompts[row] for row in rows], [seeds[row] for row in rows]
+                answers.update(zip(rows, generate(model, *own, distribution, self.vocabulary), strict=True))
+        return [answers[row] for row in range(len(prompts))]
 
     def replay_reference(
         self, answers: Sequence[Answer], distribution: Distribution, with_entropy: bool = False

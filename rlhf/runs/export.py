@@ -5,6 +5,7 @@ import logging
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -39,7 +40,9 @@ def _write(module: Any, tensors: dict[str, Tensor], vocabulary: Vocabulary, fold
     state = {name: buffers[name].cpu() for name in transformer.state_dict() if name in buffers}
     state |= _under("transformer.", tensors)
     with replacing_folder(folder) as draft:
-        transformer.save_pretrained(draft, state_dict=state)
+        # Only to look for a wrapper, of which there is none, transformers would import DeepSpeed.
+        with patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+            transformer.save_pretrained(draft, state_dict=state)
         vocabulary.tokenizer.save_pretrained(draft)
         if head := _under("head.", tensors):
             save_file(head, draft / HEAD_FILE)

@@ -5,6 +5,7 @@ import platform
 import sys
 import weakref
 from contextlib import closing
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
 from rlhf.models.batch import Span, group, micro_batches, read_spans
 from rlhf.models.kv_cache import KVCache
+from rlhf.models.lean import lean_step
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import add_adapters
 from rlhf.models.value import Head, ValueModel, output_width
@@ -41,6 +43,7 @@ from tests.helpers import (
 
 T = torch.tensor
 CAUSAL = [family for family in FAMILIES if family != "bert"]
+ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 SPANS = [
     Span([2, 300, 301, 302, 303, 304, 305, 306, 307], 3),
     Span([2, 310], 0),
@@ -129,18 +132,49 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("stops", [[], ["\n\nHuman:"]])
 @pytest.mark.parametrize("family", ["gpt2", "opt", "llama", "qwen3"])
 def test_static_decoding_launches_the_same_kernels_for_every_token(
-    world, tmp_path, vocabulary, family, stops
+    world, tmp_path, monkeypatch, vocabulary, family, stops
 ):
     """That, and never waiting for a result, is what lets a CUDA graph replay it."""
     vocabulary = Vocabulary(vocabulary.tokenizer, vocabulary.size, {2}, [], CPU, stops)
     tiny_model(world, tmp_path, family)
     model = placed(load_language_model(str(tmp_path), LoadOptions()))
     model.can_replay = True
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # leaves out the CPU's shortcuts
     with Launches() as seen:
         answers_of(model, vocabulary, [span.tokens for span in SPANS], floor=3, max_answer_tokens=7, top_k=9)
     first, *others = seen.by_token[1:-1]
     assert others == [first] * 4
     assert not [launch for launch in first if "_local_scalar_dense" in launch or "nonzero" in launch]
+
+
+@pytest.mark.parametrize("family", ["opt", "opt-350m", "qwen2", "qwen3"])
+def test_lean_decoding_equals_transformers_with_adapters_biases_and_norms(
+    world, tmp_path, vocabulary, family
+):
+    tiny_model(world, tmp_path, family)
+    module = load_language_model(str(tmp_path), LoadOptions())
+    make_trainable(module, LearnerConfig(lora_rank=4))
+    for weight in module.parameters():  # many start at 0 or 1, where a dropped one would not show
+        weight.data += 0.1 * torch.randn_like(weight)
+    model, prompts = placed(module), [span.tokens for span in SPANS]
+    assert lean_step(module.transformer)
+    lean = answers_of(model, vocabulary, prompts, floor=3)
+    module.transformer.register_forward_hook(lambda *_: None)
+    assert not lean_step(module.transformer)
+    for ours, theirs in zip(lean, answers_of(model, vocabulary, prompts, floor=3), strict=True):
+        assert ours.tokens == theirs.tokens
+        assert torch.allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 9, "temperature": 0.7}])
+def test_a_cpus_shortcuts_in_sampling_change_no_answer(world, tmp_path, monkeypatch, vocabulary, settings):
+    tiny_model(world, tmp_path, "llama")
+    model, prompts = placed(load_language_model(str(tmp_path), LoadOptions())), [[2, 300], [2]] * 3
+    short = answers_of(model, vocabulary, prompts, floor=4, **settings)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    for ours, plain in zip(short, answers_of(model, vocabulary, prompts, floor=4, **settings), strict=True):
+        assert (ours.tokens, ours.floored) == (plain.tokens, plain.floored)
+        assert astuple(ours.stats) == pytest.approx(astuple(plain.stats), abs=1e-4)
 
 
 def test_gradient_checkpointing_really_recomputes(world, tmp_path):
@@ -153,16 +187,19 @@ def test_gradient_checkpointing_really_recomputes(world, tmp_path):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("count", [1, 2, 9, 70])
+@pytest.mark.parametrize("count", [1, 9, 100])
 @pytest.mark.parametrize("family", WIDE)
-def test_the_cpus_product_equals_the_plain_one(world, tmp_path, family, count):
+def test_the_cpus_product_equals_the_plain_one(world, tmp_path, monkeypatch, family, count):
+    monkeypatch.setattr("rlhf.engine.cpu.linear._CACHED_WEIGHT", 0)
+    if ONEDNN and count == 100:  # many rows go to oneDNN only there
+        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
     plain = wide_model(world, tmp_path, family)
     ours = placed(load_language_model(str(tmp_path), LoadOptions()), 128)
     tokens = torch.randint(3, 300, (count,)).tolist()
     with Operators() as called:
         (logits,) = read_spans(ours, [Span(tokens, 0)])
     assert torch.allclose(logits, plain(T([tokens])).logits[0], atol=1e-3)  # fp32 is off by 2e-4 here
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if ONEDNN and count > 1:
         assert torch.ops.mkldnn._linear_pointwise.default in called.seen
 
 
@@ -171,6 +208,7 @@ def test_the_cpus_product_equals_the_plain_one(world, tmp_path, family, count):
 @pytest.mark.parametrize("family", CAUSAL)
 def test_gradients_summed_in_place_equal_autograds(world, tmp_path, monkeypatch, family, role, options):
     monkeypatch.setattr("rlhf.engine.cpu.linear._LARGE_WEIGHT", 0)
+    monkeypatch.setattr("rlhf.engine.cpu.linear._CACHED_WEIGHT", 0)
     plain, settings = tiny_model(world, tmp_path, family), LearnerConfig(**options)
     ours = load_language_model(str(tmp_path), LoadOptions())
     if role == "critic":
@@ -194,8 +232,7 @@ def test_gradients_summed_in_place_equal_autograds(world, tmp_path, monkeypatch,
         with Operators() as called:
             for _, batch in micro_batches(learner, SPANS):
                 learner.backward(loss(learner(batch)))
-        only_conv1d = (family, role, settings.lora_rank) == ("gpt2", "critic", 0)
-        assert (torch.ops.aten.addmm_.default in called.seen) != only_conv1d
+        assert torch.ops.aten.addmm_.default in called.seen
         for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
             if twin.requires_grad:
                 assert torch.allclose(weight.grad, twin.grad, atol=1e-4 * max(1, twin.grad.abs().max())), name
@@ -290,7 +327,8 @@ import os, psutil, torch
 from rlhf.engine.cpu.linear import speed_up_linear_layers
 for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.pop(cache, None)
-layer = torch.nn.Linear(384, 384).requires_grad_(False)
+layer = torch.nn.Linear(384, 768).requires_grad_(False)
+torch.backends.cpu.get_cpu_capability = lambda: 'AVX512'
 speed_up_linear_layers(layer, None)
 sizes = []
 for rows in range(600, 0, -1):

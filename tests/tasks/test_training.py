@@ -341,7 +341,9 @@ class HostWaits(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_the_host_waits_neither_for_each_token_nor_for_each_answer(world, tmp_path):
+def test_the_host_waits_neither_for_each_token_nor_for_each_answer(world, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # leaves out the CPU's shortcuts
+
     def waits(answers, tokens):
         sizes = (
             f"train.batch_size={answers}",

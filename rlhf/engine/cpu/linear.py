@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from rlhf.engine.cpu.gradients import GradientBlock
 
 _LARGE_WEIGHT = 2**16
 """With fewer elements, the detour through Python costs more than it saves."""
+_CACHED_WEIGHT = 2**18
+"""One no larger stays in a core's cache, and oneDNN takes longer to start on it than MKL to finish."""
+_FEW_ROWS = range(3, 97)
 
 
 def speed_up_linear_layers(module: nn.Module, gradients: GradientBlock | None) -> None:
@@ -20,22 +24,34 @@ def speed_up_linear_layers(module: nn.Module, gradients: GradientBlock | None) -
         os.environ.setdefault(name, "32")
     for layer in module.modules():
         # A subclass may compute something else.
-        if type(layer) is nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
+        if type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _LARGE_WEIGHT:  # type: ignore[operator]
             layer.forward = partial(_forward, layer, gradients)  # type: ignore[method-assign]
 
 
-def _forward(layer: nn.Linear, gradients: GradientBlock | None, input: Tensor) -> Tensor:
+def _forward(layer: Any, gradients: GradientBlock | None, input: Tensor) -> Tensor:
+    flipped = isinstance(layer, Conv1D)  # GPT-2's weights are [inputs, outputs]
     if not torch.is_grad_enabled():
-        return _product(input, layer.weight, layer.bias)
-    output = _Linear.apply(input.reshape(-1, layer.in_features), layer.weight, layer.bias, gradients)
-    return output.view(*input.shape[:-1], layer.out_features)
+        return _product(input, layer.weight.T if flipped else layer.weight, layer.bias)
+    output = _Linear.apply(input.reshape(-1, input.shape[-1]), layer.weight, layer.bias, flipped, gradients)
+    return output.unflatten(0, input.shape[:-1]) if input.ndim > 1 else output[0]
 
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For fp32 torch calls MKL, which is slower on a micro-batch's few rows."""
-    if input.ndim > 1 and input.numel() and _has_onednn():
-        return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    """torch calls MKL, which copies the whole weight first, and on AMD's cores leaves AVX-512 idle."""
+    rows = input.numel() // weight.shape[1]
+    if weight.numel() <= _CACHED_WEIGHT or input.ndim < 2 or not rows or not _has_onednn():
+        return nn.functional.linear(input, weight, bias)
+    if rows in _FEW_ROWS and weight.is_contiguous():
+        # With the factors swapped it is the few rows that are copied, and the weight is read once.
+        output = _onednn(weight, input.reshape(rows, -1).contiguous()).T.contiguous()
+        return (output if bias is None else output.add_(bias)).view(*input.shape[:-1], -1)
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return _onednn(input, weight, bias)
     return nn.functional.linear(input, weight, bias)
+
+
+def _onednn(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
 @cache
@@ -43,7 +59,7 @@ def _has_onednn() -> bool:
     """The operator is private, so another torch may lack it or take other arguments."""
     one = torch.ones(1, 1, dtype=torch.float32)
     try:
-        torch.ops.mkldnn._linear_pointwise(one, one, None, "none", [], "")
+        _onednn(one, one)
     except (AttributeError, RuntimeError):
         return False
     return torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -52,18 +68,26 @@ def _has_onednn() -> bool:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, gradients: GradientBlock | None
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        flipped: bool,
+        gradients: GradientBlock | None,
     ) -> Tensor:
         if weight.requires_grad:
             ctx.save_for_backward(input)
         # Under gradient checkpointing a saved weight would come back as another tensor.
-        ctx.weight, ctx.gradients = weight, gradients
-        return _product(input, weight, bias)
+        ctx.weight, ctx.flipped, ctx.gradients = weight, flipped, gradients
+        return _product(input, weight.T if flipped else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,), (for_input, for_weight, for_bias, _) = outputs, ctx.needs_input_grad
+        (gradient,), (for_input, for_weight, for_bias, *_) = outputs, ctx.needs_input_grad
         if for_weight:
-            ctx.gradients.gradient_of(ctx.weight).addmm_(gradient.T, *ctx.saved_tensors)
-        input_gradient = _product(gradient, ctx.weight.T) if for_input else None
-        return input_gradient, None, gradient.sum(0) if for_bias else None, None
+            total = ctx.gradients.gradient_of(ctx.weight)
+            (total.T if ctx.flipped else total).addmm_(gradient.T, *ctx.saved_tensors)
+        input_gradient = (
+            _product(gradient, ctx.weight if ctx.flipped else ctx.weight.T) if for_input else None
+        )
+        return input_gradient, None, gradient.sum(0) if for_bias else None, None, None

@@ -1,0 +1,116 @@
+"""A prompt that several answers share is computed once, and their numbers stay the same."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from rlhf.config.schema import LearnerConfig, TrainConfig
+from rlhf.core.streams import Stream
+from rlhf.engine.plain import PlainEngine
+from rlhf.models.actor import load_language_model, make_trainable
+from rlhf.models.batch import Span, micro_batches, packed_groups
+from rlhf.models.loading import LoadOptions
+from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.tasks.rl.parts import load_sampler
+from tests.helpers import CPU, answers_of, configure, placed, tiny_model
+
+LONG, SHORT = [2, 300, 301, 302, 303, 304], [2, 310, 311]
+SPANS = [
+    Span([*LONG, 320, 321], 5),
+    Span([*SHORT, 330], 2),
+    Span(LONG, 5),
+    Span([2, 340], 0),
+    Span([*LONG, 322, 323, 324], 5),
+    Span([*SHORT, 331, 332], 2),
+]
+PACKED = ["gpt2", "opt", "llama", "qwen3"]
+
+
+def like_flash(query, key, value, starts, longest, scale):
+    """What torch documents of the kernel: each sequence's causal mask ends at its lower right corner."""
+    outputs = []
+    for (first, end), keys in zip(*(pairwise(each.tolist()) for each in starts), strict=True):
+        assert end - first <= longest[0] and keys[1] - keys[0] <= longest[1]
+        parts = [x.transpose(0, 1) for x in (query[first:end], key[slice(*keys)], value[slice(*keys)])]
+        mask = torch.arange(*keys) - keys[1] <= torch.arange(first, end)[:, None] - end
+        outputs.append(scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+def tokens_computed(model):
+    seen = []
+    table = model.transformer.get_input_embeddings()
+    table.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    return seen
+
+
+@pytest.mark.parametrize("way", ["whole", "recomputed", "in parts", "flash"])
+@pytest.mark.parametrize("family", PACKED)
+def test_logits_and_gradients_equal_those_of_separate_passes(world, tmp_path, monkeypatch, family, way):
+    if way == "flash":
+        monkeypatch.setattr("rlhf.models.attention.has_flash", lambda _: True)
+        monkeypatch.setattr("rlhf.models.attention.flash_attention", like_flash)
+    plain, settings = (
+        tiny_model(world, tmp_path, family),
+        LearnerConfig(gradient_checkpointing=way == "recomputed"),
+    )
+    ours = load_language_model(str(tmp_path), LoadOptions())
+    make_trainable(ours, settings)
+    engine = PlainEngine(TrainConfig(micro_batch_tokens=5 if way == "in parts" else 99), CPU, torch.float32)
+    learner, seen = engine.learner(ours, settings), tokens_computed(ours)
+    for indices, batch in micro_batches(learner, SPANS):
+        logits = learner(batch)
+        expected = torch.cat(
+            [plain(torch.tensor([SPANS[i].tokens])).logits[0, SPANS[i].first :] for i in indices]
+        )
+        assert torch.allclose(logits, expected, atol=1e-4)
+        weights = torch.randn_like(logits)
+        learner.backward((logits * weights).mean())
+        (expected * weights).mean().backward()
+    assert sum(seen) == 15 + 5 + 2 + 5 * (way == "in parts")  # those read, and each prompt's others
+    for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
+        assert torch.allclose(weight.grad, twin.grad, atol=1e-6, rtol=1e-3), name
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_sampling_reads_a_prompt_once(world, tmp_path, vocabulary, static):
+    tiny_model(world, tmp_path, "llama")
+    model = placed(load_language_model(str(tmp_path), LoadOptions()), 99)
+    model.can_replay = static
+    prompts, seen = [LONG, SHORT, LONG, [*LONG[:-1], 350], SHORT], tokens_computed(model.module)
+    together = answers_of(model, vocabulary, prompts)
+    assert seen[0] == 5 + 2 + len(prompts)
+    for seed, answer in enumerate(together):
+        (alone,) = answers_of(model, vocabulary, [prompts[seed]], first_seed=seed)
+        assert answer.tokens == alone.tokens
+        assert torch.allclose(answer.logprobs, alone.logprobs, atol=1e-4)
+
+
+def test_a_group_stays_whole_while_its_answers_fit_the_budget():
+    def spans(prompt, answer, count):
+        return [Span([group] * (prompt + answer), prompt) for group in (1, 2) for _ in range(count)]
+
+    assert packed_groups(spans(150, 32, 8), 384) == [list(range(8)), list(range(8, 16))]
+    assert packed_groups(spans(150, 150, 3), 384) == [[0, 1], [2], [3, 4], [5]]
+    assert max(map(len, packed_groups(spans(1600, 1, 64), 384))) == 3  # each holds a copy of the keys
+
+
+def test_sampled_and_greedy_answers_in_one_batch_equal_those_apart(world, tmp_path):
+    config = configure(world, tmp_path)
+    inputs = read_inputs(config, print)
+    actor, sampler = load_sampler(
+        inputs, PlainEngine(config.train, CPU, torch.float32), print, trainable=False
+    )
+    prompts = list(inputs.prompts.train[:5]) * 2
+    answers, greedy = sampler.sampled_and_greedy(actor, prompts, Stream.PROBE, 3)
+    assert [a.text for a in answers] == sampler.roll_out(actor, prompts, Stream.PROBE, 3).texts
+    by_argmax = answers_of(
+        actor,
+        sampler.vocabulary,
+        [p.tokens for p in prompts],
+        temperature=0,
+        max_answer_tokens=config.generation.max_answer_tokens,
+    )
+    assert greedy == sampler.greedy_texts(actor, prompts) == [answer.text for answer in by_argmax]
