@@ -1,10 +1,10 @@
 """Where the prompts and the pre-training text come from."""
 
-import math
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from rlhf.config.pipeline import Shares
 from rlhf.config.section import Location, Section
 
 _TEMPLATE_ARGUMENTS = {"tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
@@ -36,6 +36,8 @@ class SourceConfig(Section):
     """The encoding of a text file."""
     weight: float = Field(default=1.0, gt=0, le=1000)
     """How often each of its prompts comes up in one pass over the blend."""
+    deepspeed_chat_split: Shares | None = None
+    """Its own shares, such as `1,0,0` for a source that is for fine-tuning alone."""
 
 
 class DataConfig(Section):
@@ -47,10 +49,14 @@ class DataConfig(Section):
     """The split of a hub dataset or saved folder. Default: `train`, or the only one."""
     column: str | None = None
     """The column that holds the prompts. Default: recognised by name."""
+    answer_column: str | None = None
+    """`sft`: the column that holds the answers. Default: recognised by name."""
     encoding: Encoding | None = None
     """The encoding of a text file that has no byte-order mark. Default: UTF-8, or a Windows code page."""
     max_prompt_tokens: int = Field(default=256, ge=1)
     """The longest prompt, chat template included."""
+    max_tokens: int | None = Field(default=None, ge=4)
+    """`sft`, `reward`: a prompt with its answer is cut to this. Default: the context, up to 1,024."""
     overlong: Literal["drop", "shorten"] = "drop"
     """What happens to a longer prompt."""
     chat_template: bool = True
@@ -63,8 +69,12 @@ class DataConfig(Section):
     """Read [all that a row holds](data.md#conversations) for a chat template. A resumed run keeps its own."""
     held_out: float = Field(default=0.1, ge=0, lt=1)
     """The share of prompts kept for evaluation and never trained on."""
-    deepspeed_chat_split: str | None = None
-    """Shares such as `2,4,4`: use only the rows that DeepSpeed-Chat gives its third step."""
+    shares: Shares | None = None
+    """Of the prompts, for `sft`, `reward` and RL, each of which reads only its own. A pipeline's: `3,4,3`."""
+    deepspeed_chat_split: Shares | None = None
+    """Shares such as `2,4,4`: use only the rows that DeepSpeed-Chat gives to this step of its three."""
+    deepspeed_chat_formats: bool = True
+    """With that split, give [its named datasets](deepspeed-chat.md#datasets) its speaker cues and splits."""
 
     @field_validator("path", mode="before")
     @classmethod
@@ -86,20 +96,6 @@ class DataConfig(Section):
             raise ValueError(f"'{min(ours)}' is set by the trainer; remove it")
         switches = {"true": True, "false": False}
         return {name: switches.get(str(value).lower(), value) for name, value in given.items()}
-
-    @field_validator("deepspeed_chat_split", mode="before")
-    @classmethod
-    def _three_shares(cls, given: Any) -> str | None:
-        if given is None:
-            return None
-        text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
-        try:
-            shares = [float(share) for share in text.split(",")]
-        except ValueError:
-            shares = []
-        if len(shares) != 3 or not all(0 <= share < math.inf for share in shares) or shares[2] == 0:
-            raise ValueError(f"'{text}' must be three shares such as 2,4,4, with the third above 0")
-        return text
 
     def sources(self) -> list[SourceConfig]:
         shared = self.model_dump(include={"name", "split", "column", "encoding"})

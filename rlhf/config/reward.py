@@ -1,14 +1,21 @@
 """What scores an answer, and how the scores become a training signal."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_serializer, model_validator
 
 from rlhf.config.section import Location, NamesModel
 
+ONE_KIND = "set one of model, function and url, or list several under sum"
+JunkKind = Literal[
+    "empty", "markers", "punctuation", "cut_short", "looping", "word_salad", "echo", "other_answer"
+]
+
 
 class RewardSource(NamesModel):
+    may_be_empty: ClassVar[bool] = False
+
     model: Location | None = None
     """A reward model: sequence classification, a LoRA adapter of one, or a DeepSpeed-Chat checkpoint."""
     function: str | Callable[..., Any] | None = None
@@ -41,9 +48,11 @@ class RewardSource(NamesModel):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
+        if not self._kinds() and self.may_be_empty:
+            return self
         if len(self._kinds()) != 1:
             found = " and ".join(self._kinds()) or "none"
-            raise ValueError(f"set one of model, function and url, or list several under sum; found {found}")
+            raise ValueError(f"{ONE_KIND}; found {found}")
         if self.url and not self.url.startswith(("http://", "https://")):
             raise ValueError(f"url must start with http:// or https://, not {self.url!r}")
         fitting = ("text", "messages", "verl") if self.function else ("text", "openrlhf") if self.url else ()
@@ -75,4 +84,4 @@ class RewardConfig(RewardSource):
 
     @property
     def sources(self) -> list[RewardSource]:
-        return self.sum or [self]
+        return (self.sum or [self]) if self._kinds() else []

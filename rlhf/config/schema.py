@@ -1,13 +1,14 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from these."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
 from rlhf.config.data import DataConfig, PretrainConfig
 from rlhf.config.goal import GoalConfig
 from rlhf.config.groups import GroupConfig
-from rlhf.config.reward import RewardConfig
+from rlhf.config.pipeline import STAGES, PipelineConfig, Stage, shares_of
+from rlhf.config.reward import ONE_KIND, JunkKind, RewardConfig
 from rlhf.config.section import Location, NamesModel, Section
 from rlhf.core.findings import ADVICE, WARNINGS
 
@@ -37,6 +38,12 @@ class LearnerConfig(Section):
     offload_optimizer: bool = False
     """Keep the optimizer in host memory (ZeRO stages 1 to 3)."""
 
+    @property
+    def rate(self) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return LORA_LEARNING_RATE if self.lora_rank else FULL_LEARNING_RATE
+
 
 class ActorConfig(NamesModel, LearnerConfig):
     model: Location
@@ -61,6 +68,25 @@ class CriticConfig(NamesModel, LearnerConfig):
         if not isinstance(given, dict):
             return given
         return {key: value for key, value in given.items() if (key, value) != ("lora_rank", None)}
+
+
+class TrainableReward(LearnerConfig, RewardConfig):
+    """The keys of a learner, and those below, are read by `rlhf reward` alone."""
+
+    may_be_empty = True
+
+    junk: list[JunkKind] = Field(default_factory=lambda: list(get_args(JunkKind)))
+    """The [kinds of junk](stages.md#junk) that `rlhf reward` teaches it to rank last; `false` for none."""
+    junk_weight: float = Field(default=0.5, ge=0)
+    """The weight of that loss, beside the pairs'."""
+    margin: float = Field(default=0.0, ge=0)
+    """By how much the chosen answer should win, in a row with no `margin` of its own."""
+
+    @field_validator("junk", mode="before")
+    @classmethod
+    def _all_or_none(cls, given: Any) -> Any:
+        switches = {"true": get_args(JunkKind), "false": []}
+        return switches.get(str(given).lower(), [given] if isinstance(given, str) else given)
 
 
 class ReferenceConfig(NamesModel):
@@ -222,6 +248,8 @@ class LogConfig(Section):
 class Config(Section):
     """A whole run. Sections may be given as dictionaries."""
 
+    task: Literal[Stage, "pipeline"] = "rl"
+    """What is trained. [`rlhf sft`, `rlhf reward` and `rlhf pipeline`](stages.md) set it."""
     output_dir: Location | None = None
     """Default: a new folder under `runs/`."""
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -233,7 +261,7 @@ class Config(Section):
     actor: ActorConfig
     critic: CriticConfig = Field(default_factory=CriticConfig)
     reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
-    reward: RewardConfig
+    reward: TrainableReward = Field(default_factory=TrainableReward)
     data: DataConfig
     pretrain: PretrainConfig = Field(default_factory=PretrainConfig)
     goal: GoalConfig = Field(default_factory=GoalConfig)
@@ -246,6 +274,40 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    pipeline: PipelineConfig = Field(default_factory=PipelineConfig)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reward_follows_actor(cls, given: Any) -> Any:
+        """A reward model starts from the actor and is trained as it is, but for its rate and what is set."""
+        if not isinstance(given, dict):
+            return given
+        if isinstance(reward := given.get("reward"), RewardConfig):  # such as another config's eval.reward
+            reward = {key: getattr(reward, key) for key in reward.model_fields_set}
+            given = given | {"reward": reward}
+        actor, reward = given.get("actor") or {}, reward or {}
+        if given.get("task") != "reward" or not isinstance(actor, dict) or not isinstance(reward, dict):
+            return given
+        shared = actor.keys() & LearnerConfig.model_fields.keys() - {"learning_rate"}
+        start = reward if reward.get("model") else actor
+        if not start.get("model"):
+            raise ValueError("reward.model is required: the model that the reward model starts from")
+        named = {key: start[key] for key in ("model", "revision") if key in start}
+        reward = {key: actor[key] for key in shared} | reward | named
+        return given | {"actor": actor if actor.get("model") else actor | named, "reward": reward}
+
+    @model_validator(mode="after")
+    def _task_has_its_inputs(self) -> Self:
+        if self.task == "rl" and not self.reward.sources:
+            raise ValueError(f"reward is required: {ONE_KIND}")
+        for name in ("shares", "deepspeed_chat_split"):
+            shares = getattr(self.data, name)
+            stage = "rl" if self.task == "pipeline" else self.task
+            if shares and not shares_of(shares)[STAGES.index(stage)]:
+                raise ValueError(
+                    f"data.{name}: '{shares}' leaves nothing for {stage}; raise its share above 0"
+                )
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -276,14 +338,16 @@ class Config(Section):
 
     @property
     def has_critic(self) -> bool:
-        return self.algorithm == "ppo"
+        return self.algorithm == "ppo" and self.task == "rl"
 
     @property
     def answers_per_prompt(self) -> int:
-        return 1 if self.has_critic else self.group.size
+        return self.group.size if self.algorithm != "ppo" and self.task == "rl" else 1
 
     @property
-    def learners(self) -> dict[str, ActorConfig | CriticConfig]:
+    def learners(self) -> dict[str, ActorConfig | CriticConfig | TrainableReward]:
+        if self.task == "reward":
+            return {"reward": self.reward}
         return {"actor": self.actor, "critic": self.critic} if self.has_critic else {"actor": self.actor}
 
     @property
@@ -292,14 +356,9 @@ class Config(Section):
 
     @property
     def actor_learning_rate(self) -> float:
-        if self.actor.learning_rate is not None:
-            return self.actor.learning_rate
-        return LORA_LEARNING_RATE if self.actor.lora_rank else FULL_LEARNING_RATE
+        return self.actor.rate
 
     @property
     def critic_learning_rate(self) -> float:
-        if self.critic.learning_rate is not None:
-            return self.critic.learning_rate
-        if bool(self.critic.lora_rank) == bool(self.actor.lora_rank):
-            return self.actor_learning_rate
-        return LORA_LEARNING_RATE if self.critic.lora_rank else FULL_LEARNING_RATE
+        is_trained_alike = bool(self.critic.lora_rank) == bool(self.actor.lora_rank)
+        return (self.actor if self.critic.learning_rate is None and is_trained_alike else self.critic).rate

@@ -11,7 +11,7 @@ from rlhf.data.columns import CLEAR_NAMES, CONVERSATION_NAMES, plain_name, promp
 from rlhf.data.prompt import ASSISTANT_CUE, Content, Message, is_prefilled
 from rlhf.data.rows import Notes, Row
 
-_ROWS_TO_RECOGNISE = 100
+ROWS_TO_RECOGNISE = 100
 _PREFILLING_NAMES = ("prompt", "prompts")
 """Under any other name, a closing assistant turn is an old answer."""
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
@@ -37,10 +37,10 @@ class Request(NamedTuple):
 
 
 def read_requests(
-    rows: Iterable[Row], column: str | None, notes: Notes, whole_rows: bool = True
+    rows: Iterable[Row], column: str | None, notes: Notes, whole_rows: bool = True, keep_blank: bool = False
 ) -> Iterator[Request]:
     rows = iter(rows)
-    head = list(islice(rows, _ROWS_TO_RECOGNISE))
+    head = list(islice(rows, ROWS_TO_RECOGNISE))
     if not head:
         return
     main = prompt_column(dict.fromkeys(name for row in head for name in row.values), column, head[0].place)
@@ -60,7 +60,7 @@ def read_requests(
         own = layout.prompt(name, is_recognised=column is None) if name else ""
         if own is None:
             notes.count("Left out {rows} whose chosen and rejected texts share no prompt", place)
-        elif _is_blank(asked := _bare(own)):
+        elif is_blank(asked := _bare(own)) and not keep_blank:
             notes.count("Left out {rows} with no prompt", place)
         else:
             content, options = (layout.opened(own), layout.options()) if whole_rows else (asked, {})
@@ -82,7 +82,7 @@ class _Layout:
     def prompt(self, name: str, is_recognised: bool) -> Content | None:
         value = self.left.pop(name)
         if name == "chosen" and "rejected" in self.left:
-            return _shared_prompt(value, self.left.pop("rejected"), self._place)
+            return shared_prompt(value, self.left.pop("rejected"), self._place)
         if name in CONVERSATION_NAMES or (self._whole_rows and cells.looks_like_conversation(value)):
             value = cells.unpacked(value)
         if isinstance(value, list):
@@ -176,7 +176,7 @@ def _role_and_text(message: Message) -> Message:
     return {"role": message["role"], "content": message["content"]}
 
 
-def _is_blank(content: Content) -> bool:
+def is_blank(content: Content) -> bool:
     if isinstance(content, str):
         return not content.strip()
     return not any(message["role"] != "system" and message["content"].strip() for message in content)
@@ -188,7 +188,7 @@ def _up_to_answer(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _shared_prompt(chosen: Any, rejected: Any, place: str) -> Content | None:
+def shared_prompt(chosen: Any, rejected: Any, place: str) -> Content | None:
     chosen, rejected = cells.unpacked(chosen), cells.unpacked(rejected)
     if isinstance(chosen, list) and isinstance(rejected, list):
         pairs = zip(cells.as_messages(chosen, place), cells.as_messages(rejected, place), strict=False)

@@ -1,26 +1,30 @@
 """From the data settings to tokenized prompts, for training and held out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, islice
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from rlhf.config.data import DataConfig, SourceConfig
+from rlhf.config.data import DataConfig
+from rlhf.config.pipeline import Stage
 from rlhf.core.errors import InputError
 from rlhf.data import limits, splits
+from rlhf.data.answers import answered_requests, share_of
 from rlhf.data.columns import PROMPT_NAMES, plain_name
 from rlhf.data.encoder import PromptEncoder
-from rlhf.data.layouts import read_requests
+from rlhf.data.layouts import Request, read_requests
 from rlhf.data.other_files import refuse_other_file
+from rlhf.data.portions import Portion, evaluation_portions, training_portions
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes, Row
-from rlhf.data.sources import DEEPSPEED_CHAT_EVAL, DEEPSPEED_CHAT_LOCAL, Source
+from rlhf.data.sources import Source
 from rlhf.data.store import PromptStore, StoredPrompts
 from rlhf.data.tokenizing import tokenized
 from rlhf.data.unread import Unread
+
+Converter = Callable[[Iterator[Request], PromptEncoder, DataConfig, Notes, Unread], Iterator[Prompt]]
 
 
 @dataclass(frozen=True)
@@ -39,48 +43,57 @@ class PromptSet:
     """Those that the actor does not read. A reward may."""
 
 
-def check_sources(config: DataConfig) -> None:
+def check_sources(config: DataConfig, stage: Stage = "rl") -> None:
     """Refuse a missing or empty file or a wrong column, from the first rows. Downloads nothing."""
-    for source in map(Source, config.sources()):
-        if source.is_local:
+    for portion in training_portions(config):
+        if (source := portion.source).is_local and not portion.named:
             notes = Notes()
-            requests = read_requests(_rows(source, notes), source.config.column, notes, config.whole_rows)
-            if next(requests, None) is None:
+            if next(_requests(_rows(source, stage, notes), source, config, stage, notes), None) is None:
                 raise _no_prompts(source, notes)
 
 
-def load_prompts(config: DataConfig, tokenizer: Any, seed: int) -> PromptSet:
+def load_prompts(
+    config: DataConfig, tokenizer: Any, seed: int, stage: Stage = "rl", convert: Converter = tokenized
+) -> PromptSet:
     encoder = PromptEncoder(tokenizer, config.chat_template)
     store, notes, unread = PromptStore(seed), [], Unread(encoder)
 
-    def read(source: Source, shares: str | None, required: bool) -> np.ndarray:
-        start, source_notes = len(store), Notes()
-        rows: Iterable[Row] = _rows(source, source_notes)
-        if shares:
-            rows = compress(rows, _third_slice_mask(source, shares, seed, source_notes))
-        requests = read_requests(rows, source.config.column, source_notes, config.whole_rows)
-        for prompt in tokenized(requests, encoder, config, source_notes, unread):
+    def read(portion: Portion) -> np.ndarray:
+        start, source, source_notes = len(store), portion.source, Notes()
+        rows: Iterable[Row] = _rows(source, stage, source_notes)
+        if portion.shares:
+            count = sum(1 for _ in _rows(source, stage, Notes())) if source.files else len(source.dataset)
+            rows = portion.of(rows, count, stage, seed, source_notes)
+        requests = _requests(rows, source, config, stage, source_notes)
+        if config.shares and not portion.evaluates:
+            requests = share_of(requests, config.shares, stage, seed, source_notes)
+        for prompt in convert(requests, encoder, config, source_notes, unread):
             store.append(prompt)
-        if required and len(store) == start:
+        if len(store) == start and not portion.evaluates:
             raise _no_prompts(source, source_notes)
         notes.extend(source_notes.lines())
         return np.arange(start, len(store))
 
-    sources = [Source(source) for source in config.sources()]
-    rows_by_source = [read(source, config.deepspeed_chat_split, required=True) for source in sources]
+    portions = training_portions(config)
+    rows_by_source = [read(portion) for portion in portions]
     train_rows = len(store)
-    if evaluation := _evaluation_file(config):
-        read(Source(evaluation), None, required=False)
+    evaluations = evaluation_portions(portions, config)
+    for portion in evaluations:
+        read(portion)
 
     keys = store.text_keys()
-    held_out = _held_out_rows(keys, train_rows, config.held_out, notes)
+    label = " and ".join(portion.source.label for portion in evaluations)
+    held_out = _held_out_rows(keys, train_rows, config.held_out, label, notes)
     is_held_out = np.isin(keys, keys[held_out])
+    if stage != "rl":  # the other rows of a prompt have other answers
+        others = np.setdiff1d(np.flatnonzero(is_held_out), held_out)
+        held_out = np.concatenate([held_out, others])[: splits.MAX_HELD_OUT]
     if copies := int(is_held_out.sum()) - len(held_out):
         notes.append(f"Left out {copies:,} of the rows for repeating a held-out prompt.")
     train = np.concatenate(
         [
-            splits.weighted(rows[~is_held_out[rows]], source.config.weight, seed)
-            for source, rows in zip(sources, rows_by_source, strict=True)
+            splits.weighted(rows[~is_held_out[rows]], portion.source.config.weight, seed)
+            for portion, rows in zip(portions, rows_by_source, strict=True)
         ]
     )
     return PromptSet(
@@ -93,7 +106,15 @@ def load_prompts(config: DataConfig, tokenizer: Any, seed: int) -> PromptSet:
     )
 
 
-def _rows(source: Source, notes: Notes) -> Iterator[Row]:
+def _requests(
+    rows: Iterable[Row], source: Source, config: DataConfig, stage: Stage, notes: Notes
+) -> Iterator[Request]:
+    if stage == "rl" and not config.shares:
+        return read_requests(rows, source.config.column, notes, config.whole_rows)
+    return answered_requests(rows, source.config.column, config, stage, notes)
+
+
+def _rows(source: Source, stage: Stage, notes: Notes) -> Iterator[Row]:
     column = source.config.column
     too_many = InputError(
         f"{source.label} has more than the limit of {limits.MAX_ROWS:,} rows. "
@@ -103,38 +124,19 @@ def _rows(source: Source, notes: Notes) -> Iterator[Row]:
         raise too_many
     for path in source.files:
         refuse_other_file(path)
-    rows = source.rows((plain_name(column),) if column else PROMPT_NAMES, notes)
+    usual = ("text", *PROMPT_NAMES) if stage == "sft" else PROMPT_NAMES  # a plain file's lines get the first
+    rows = source.rows((plain_name(column),) if column else usual, notes)
     yield from islice(rows, limits.MAX_ROWS)
     if next(rows, None):
         raise too_many
 
 
-def _third_slice_mask(source: Source, shares: str, seed: int, notes: Notes) -> np.ndarray:
-    count = sum(1 for _ in _rows(source, Notes())) if source.files else len(source.dataset)
-    mask = np.zeros(count, dtype=bool)
-    mask[splits.deepspeed_chat_third_slice(shares, count, seed)] = True
-    if not mask.all():
-        notes.add(
-            f"Left out {count - mask.sum():,} of the {count:,} rows of {source.label}: "
-            f"the split {shares} gives them to DeepSpeed-Chat's first two steps."
-        )
-    return mask
-
-
-def _evaluation_file(config: DataConfig) -> SourceConfig | None:
-    if config.held_out and Path(DEEPSPEED_CHAT_EVAL).is_file():
-        for source in config.sources():
-            if source.path == DEEPSPEED_CHAT_LOCAL:
-                return source.model_copy(update={"path": DEEPSPEED_CHAT_EVAL})
-    return None
-
-
-def _held_out_rows(keys: np.ndarray, train_rows: int, share: float, notes: list[str]) -> np.ndarray:
+def _held_out_rows(
+    keys: np.ndarray, train_rows: int, share: float, label: str, notes: list[str]
+) -> np.ndarray:
     if len(keys) > train_rows:
         if seen := int(np.isin(keys[train_rows:], keys[:train_rows]).sum()):
-            notes.append(
-                f"Left out {seen:,} of the rows of {DEEPSPEED_CHAT_EVAL}: they are training prompts."
-            )
+            notes.append(f"Left out {seen:,} of the evaluation rows of {label}: they are training prompts.")
         if len(unseen := splits.hold_out_unseen(keys, train_rows)):
             return unseen
     return splits.hold_out_share(keys[:train_rows], share)

@@ -1,18 +1,29 @@
 """Which rows are trained on, and which are held out."""
 
+import hashlib
+from bisect import bisect
+from itertools import accumulate
+
 import numpy as np
+
+from rlhf.config.pipeline import STAGES, Stage, shares_of
 
 MAX_HELD_OUT = 1000
 
 
-def deepspeed_chat_third_slice(shares: str, rows: int, seed: int) -> np.ndarray:
-    """The row numbers of DeepSpeed-Chat's step 3, with its rounding."""
-    parts = [float(share) for share in shares.split(",")]
-    sizes = [round(part / sum(parts) * rows) for part in parts]
-    excess = sum(sizes) - rows
-    shuffled = np.arange(rows)
-    np.random.RandomState(seed).shuffle(shuffled)
-    return shuffled[sizes[0] + sizes[1] - excess :]
+def deepspeed_chat_slice(shares: str, index: int, rows: int, seed: int) -> np.ndarray:
+    """The row numbers that DeepSpeed-Chat gives to one of the shares, with its rounding."""
+    parts = shares_of(shares)
+    ends = np.cumsum([round(part / sum(parts) * rows) for part in parts])
+    bounds = [0, *np.maximum(0, ends - (ends[-1] - rows))]
+    return np.random.RandomState(seed).permutation(rows)[bounds[index] : bounds[index + 1]]
+
+
+def stage_of(text: str, shares: str, seed: int) -> Stage:
+    """The stage that gets every row with this prompt, whichever source or file it is in."""
+    ends = list(accumulate(shares_of(shares)))
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=6, key=f"stage {seed}".encode())
+    return STAGES[bisect(ends, int.from_bytes(digest.digest()) / 2**48 * ends[-1])]
 
 
 def hold_out_share(text_keys: np.ndarray, share: float) -> np.ndarray:

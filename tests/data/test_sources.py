@@ -100,7 +100,7 @@ def test_check_sources_names_what_is_wrong(tmp_path, monkeypatch):
         ({"path": [{"path": "a", "wieght": 2}]}, "did you mean 'weight'"),
         ({"encoding": "klingon"}, "not an encoding"),
         ({"deepspeed_chat_split": "2,4"}, "three shares"),
-        ({"deepspeed_chat_split": "5,5,0"}, "third above 0"),
+        ({"deepspeed_chat_split": "0,0,0"}, "three shares"),
     ],
 )
 def test_bad_settings(settings, message):

@@ -44,7 +44,7 @@ def test_fingerprint_follows_the_prompts_not_the_file(tmp_path):
 )
 def test_deepspeed_chat_boundaries(shares, rows, start):
     expected = np.random.RandomState(1234).permutation(rows)[start:]
-    assert splits.deepspeed_chat_third_slice(shares, rows, 1234).tolist() == expected.tolist()
+    assert splits.deepspeed_chat_slice(shares, 2, rows, 1234).tolist() == expected.tolist()
 
 
 def test_deepspeed_chat_split_is_taken_of_each_source_before_rows_are_left_out(tmp_path):

@@ -10,7 +10,9 @@ from rlhf.tasks.rl.parts import Parts
 
 _UNRECORDED = {
     "algorithm": "ppo",
+    "task": "rl",
     "data.whole_rows": False,
+    "data.deepspeed_chat_formats": False,
     "actor.lora_alpha": None,
     "critic.lora_alpha": None,
 }
@@ -20,7 +22,7 @@ _UNRECORDED = {
 def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
     """Where a default has changed since the run began, it keeps the value that it had."""
     stored = stored and _UNRECORDED | stored
-    for name in stored.keys() & {"critic.lora_rank", "data.whole_rows"}:
+    for name in stored.keys() & {"critic.lora_rank", "data.whole_rows", "data.deepspeed_chat_formats"}:
         owner, key = name.split(".")
         if key not in (section := getattr(config, owner)).model_fields_set:
             kept = section.model_copy(update={key: stored[name]})
@@ -39,10 +41,12 @@ def of_settings(config: Config) -> dict[str, Any]:
         # A function may move or be mended, and a service may come back at another address.
         reward["function"] = reward["function"] and reward["function"].rpartition(":")[2]
     return {
+        "task": config.task,
         "algorithm": config.algorithm,
         **({} if config.has_critic else {"group.size": config.group.size}),
         "seed": config.seed,
         "data.whole_rows": config.data.whole_rows,
+        "data.deepspeed_chat_formats": config.data.deepspeed_chat_formats,
         "actor.ema": config.actor.ema,
         "reference.model": config.reference.model,
         "reward": rewards,

@@ -1,0 +1,171 @@
+"""From a row to a prompt with its answers: a completion, a conversation, plain text or a preference pair."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from rlhf.config.data import DataConfig
+from rlhf.config.pipeline import Stage
+from rlhf.core.errors import InputError
+from rlhf.data import cells
+from rlhf.data.columns import CLEAR_NAMES, CONVERSATION_NAMES, plain_name, prompt_column
+from rlhf.data.layouts import ROWS_TO_RECOGNISE, Request, is_blank, read_requests, shared_prompt
+from rlhf.data.prompt import Content, Message, plain_text
+from rlhf.data.rows import Notes, Row
+from rlhf.data.splits import stage_of
+
+ANSWERS = "(answers)"
+"""The column under which a request carries its `Answers`."""
+_ANSWER_NAMES = ("completion", "chosen", "response", "output", "answer", "solution", "target", "instances")
+"""In order of precedence."""
+_PAIR_NAMES = ("chosen", "rejected")
+
+
+class Answers(NamedTuple):
+    sides: list[Content]
+    """The answer, or the chosen and the rejected one. Each is text, or the turns that follow the prompt."""
+    is_conversation: bool
+    """The row made no difference between a prompt and an answer, so its earlier answers count too."""
+    margin: float | None
+
+
+def answered_requests(
+    rows: Iterable[Row], column: str | None, config: DataConfig, stage: Stage, notes: Notes
+) -> Iterator[Request]:
+    """But for RL, the prompt may be blank."""
+    rows = iter(rows)
+    head = list(islice(rows, ROWS_TO_RECOGNISE))
+    if not head:
+        return
+    column = None if column and plain_name(column) == "chosen" else column
+    layout = _Columns(head, column, config.answer_column, stage)
+    parted = (row for row in (layout.parted(row, notes) for row in chain(head, rows)) if row)
+    for request in read_requests(parted, column, notes, config.whole_rows, keep_blank=stage != "rl"):
+        if stage == "rl":
+            del request.columns[ANSWERS]
+        yield request._replace(unused=[name for name in request.unused if name != ANSWERS])
+
+
+def share_of(
+    requests: Iterator[Request], shares: str, stage: Stage, seed: int, notes: Notes
+) -> Iterator[Request]:
+    for request in requests:
+        named_by = request.columns[ANSWERS].sides[0] if is_blank(request.asked) else request.asked
+        if stage_of(plain_text(named_by), shares, seed) == stage:
+            yield request
+        else:
+            notes.count(f"Left to the other stages {{rows}}, by the shares {shares}", request.place)
+
+
+class _Columns:
+    """Where a source keeps its prompts and its answers."""
+
+    def __init__(self, head: list[Row], column: str | None, answer_column: str | None, stage: Stage) -> None:
+        found, place = dict.fromkeys(name for row in head for name in row.values), head[0].place
+        self._main, self._stage = prompt_column(found, column, place), stage
+        self._prompt_names = (self._main,) if column else (self._main, *CLEAR_NAMES)
+        self._answer_names = (plain_name(answer_column),) if answer_column else _ANSWER_NAMES
+        plain = set(map(plain_name, found)) - {self._main} | ({"chosen"} & {self._main})
+        listed = ", ".join(repr(name[:40]) for name in list(found)[:20])
+        if stage == "reward" and not plain >= set(_PAIR_NAMES):
+            raise InputError(
+                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; found {listed}."
+            )
+        has_answers = not plain.isdisjoint(self._answer_names)
+        self._is_plain_text = not has_answers and bool(column or self._main == "text")
+        has_turns = not plain.isdisjoint(CONVERSATION_NAMES) or self._main in CONVERSATION_NAMES
+        if not has_answers and (answer_column or not (has_turns or self._is_plain_text)):
+            wanted = f"'{answer_column}'" if answer_column else "'completion', 'chosen', 'messages' or 'text'"
+            raise InputError(
+                f"{place}: no column of answers. Expected {wanted}; found {listed}. Set data.answer_column."
+            )
+
+    def parted(self, row: Row, notes: Notes) -> Row | None:
+        """With the prompt alone in its column. None, and a note, where an answer is missing."""
+        keys = {plain_name(key): key for key in row.values}
+        fields = {name: row.values[key] for name, key in keys.items()}
+        own = next((name for name in self._prompt_names if name in fields and name != "chosen"), None)
+        given = _content(fields[own], row.place) if own else ""
+        if len(sides := self._sides(fields, own, row.place)) < (2 if self._stage == "reward" else 1):
+            notes.count("Left out {rows} with a missing answer", row.place)
+            return None
+        if isinstance(sides[0], str):
+            is_whole = is_blank(given) or (self._is_plain_text and sides[0] == given)
+        else:
+            is_whole = sides[0] == given or any(turn["role"] != "assistant" for turn in sides[0][:1])
+        prompt, sides = _shared_and_own(sides, row.place) if is_whole else (given, _without(given, sides))
+        if not all(isinstance(side, str) or side for side in sides):
+            notes.count("Left out {rows} with no assistant's turn after a question", row.place)
+            return None
+        margin = _margin(fields.get("margin"), row.place) if self._stage == "reward" else None
+        answers = Answers(sides if self._stage == "reward" else sides[:1], is_whole, margin)
+        values = row.values | {ANSWERS: answers}
+        if is_whole:
+            values[keys[own] if own else "prompt"] = prompt
+        return Row(row.place, values)
+
+    def _sides(self, fields: dict[str, Any], own: str | None, place: str) -> list[Content]:
+        present = [name for name, value in fields.items() if value is not None and value == value]
+        whole = [own] if own and self._is_plain_text else []
+        wanted = [*(name for name in self._answer_names if name != own), *whole, *CONVERSATION_NAMES]
+        name = next((name for name in wanted if name in present), None)
+        if name == "instances":  # Self-Instruct's
+            first = (cells.unpacked(fields[name]) or [None])[0]
+            return [cells.as_text(first.get("output"), place)] if isinstance(first, dict) else []
+        names = _PAIR_NAMES if name == "chosen" or self._stage == "reward" else (name,)
+        return [_content(fields[name], place) for name in names if name in present]
+
+
+def _content(value: Any, place: str) -> Content:
+    if cells.looks_like_conversation(value):
+        value = cells.unpacked(value)
+    if cells.is_message(value):
+        value = [value]
+    return cells.as_messages(value, place) if isinstance(value, list) else cells.as_text(value, place)
+
+
+def _without(prompt: Content, sides: list[Content]) -> list[Content]:
+    """Some datasets repeat the prompt at the start of both answers."""
+    texts = [side for side in sides if isinstance(side, str)]
+    if isinstance(prompt, str) and len(texts) == 2 and all(text.startswith(prompt) for text in texts):
+        return [text.removeprefix(prompt) for text in texts]
+    return [side if isinstance(side, str) else _through_last_answer(side) for side in sides]
+
+
+def _shared_and_own(sides: list[Content], place: str) -> tuple[Content, list[Content]]:
+    """The prompt that whole texts or conversations start with, and what each has after it."""
+    if any(isinstance(side, str) != isinstance(sides[0], str) for side in sides):
+        raise InputError(f"{place}: one answer is text and the other a conversation. Write both alike.")
+    if not isinstance(sides[0], str):
+        turns = [_through_last_answer(side) for side in sides if not isinstance(side, str)]
+        prompt = shared_prompt(turns[0], turns[-1], place) or []
+        return prompt, [[] if is_blank(prompt) else side[len(prompt) :] for side in turns]
+    if len(sides) == 1:
+        return "", sides
+    prompt = shared_prompt(sides[0], sides[1], place) or _shared_words(list(map(str, sides)))
+    return prompt, [side[len(prompt) :] for side in sides]
+
+
+def _shared_words(texts: list[str]) -> str:
+    common = os.path.commonprefix(texts)  # noqa: RUF071 (not paths)
+    return found[0] if (found := re.match(r".*\S(?=\s)", common, re.DOTALL)) else ""
+
+
+def _through_last_answer(turns: list[Message]) -> list[Message]:
+    return turns[: max((at + 1 for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)]
+
+
+def _margin(value: Any, place: str) -> float | None:
+    if cells.is_empty(value):
+        return None
+    try:
+        if math.isfinite(margin := float(value)):
+            return margin
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"{place}: the margin {repr(value)[:40]} is not a number. Correct it, or leave it empty."
+    )
