@@ -1,4 +1,4 @@
-"""An RLHF PPO trainer that does not hand back a ruined model.
+"""An RLHF trainer that does not hand back a ruined model.
 
 The names in `__all__` are the public API. Everything in a submodule may change between releases.
 """
@@ -7,13 +7,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlhf.api.demonstration import demo
+    from rlhf.api.logs import compare, report
+    from rlhf.api.models import audit, eval, export, generate
+    from rlhf.api.training import check, pipeline, reward, sft, train
     from rlhf.compat.callback import GuardCallback
     from rlhf.config import Config
     from rlhf.core.errors import InputError
     from rlhf.loop.result import Result
-    from rlhf.tasks.train import train
 
-__all__ = ["Config", "GuardCallback", "InputError", "Result", "train"]
+__all__ = [
+    "Config",
+    "GuardCallback",
+    "InputError",
+    "Result",
+    "audit",
+    "check",
+    "compare",
+    "demo",
+    "eval",
+    "export",
+    "generate",
+    "pipeline",
+    "report",
+    "reward",
+    "sft",
+    "train",
+]
 
 # Imported on first use, so that `rlhf --help` and `rlhf report` never load torch.
 _HOMES = {
@@ -21,7 +41,10 @@ _HOMES = {
     "GuardCallback": "rlhf.compat.callback",
     "InputError": "rlhf.core.errors",
     "Result": "rlhf.loop.result",
-    "train": "rlhf.tasks.train",
+    "demo": "rlhf.api.demonstration",
+    **dict.fromkeys(("compare", "report"), "rlhf.api.logs"),
+    **dict.fromkeys(("audit", "eval", "export", "generate"), "rlhf.api.models"),
+    **dict.fromkeys(("check", "pipeline", "reward", "sft", "train"), "rlhf.api.training"),
 }
 
 
@@ -29,3 +52,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -10,7 +10,6 @@ import typer
 from rich.console import Console
 
 from rlhf.cli.status import DEGENERATE, HEALTHY, exit_status, quieten_libraries
-from rlhf.display import tables
 from rlhf.display.progress import TerminalObserver
 from rlhf.runs.storage import strict_json
 
@@ -32,12 +31,11 @@ def examine(
     as_json: bool,
 ) -> int:
     # Whatever a library or a reward function prints must not get into the JSON.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), TerminalObserver(Console(stderr=True)) as observer:
         quieten_libraries()
-        outcome = work(TerminalObserver(Console(stderr=True)))
+        outcome = work(observer)
     if as_json:
         print(strict_json(outcome, indent=2))
     else:
         show(outcome, Console())
-        tables.print_findings(outcome, Console())
     return DEGENERATE if outcome["findings"] else HEALTHY

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from rlhf.config.held import Held, is_data
 from rlhf.config.pipeline import Shares
 from rlhf.config.section import Location, Section
 
@@ -42,7 +43,8 @@ class SourceConfig(Section):
 
 class DataConfig(Section):
     path: Location | list[Location | SourceConfig]
-    """A file, a folder or a hub id; or a list of them, blended, each with its own settings if needed."""
+    """A file, a folder or a hub id; or a list of them, blended, each with its own settings if needed.
+    From Python, also a Dataset, a data frame or a list of rows."""
     name: str | None = None
     """The config name of a hub dataset."""
     split: str | None = None
@@ -69,6 +71,8 @@ class DataConfig(Section):
     """Read [all that a row holds](data.md#conversations) for a chat template. A resumed run keeps its own."""
     held_out: float = Field(default=0.1, ge=0, lt=1)
     """The share of prompts kept for evaluation and never trained on."""
+    held_out_path: Location | None = None
+    """Held-out prompts from a source of their own, in place of that share."""
     shares: Shares | None = None
     """Of the prompts, for `sft`, `reward` and RL, each of which reads only its own. A pipeline's: `3,4,3`."""
     deepspeed_chat_split: Shares | None = None
@@ -80,6 +84,8 @@ class DataConfig(Section):
     @classmethod
     def _read_sources(cls, given: Any) -> Any:
         """Validated ahead of the union, which would report one mistake once for each alternative."""
+        if is_data(given):
+            return Held.of(given)
         if isinstance(given, dict):
             given = [given]
         if not isinstance(given, list):

@@ -1,5 +1,6 @@
 """Makes a config's local paths absolute, so that a run's config works from any folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,22 +11,32 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 def anchored(settings: Settings, folders: list[Path]) -> Settings:
     """A copy in which each path that exists under one of `folders` is absolute. Hub ids stay as they are."""
-    return settings.model_copy(
-        update={key: _anchor(key, getattr(settings, key), folders) for key in settings.model_fields_set}
-    )
+
+    def anchor(key: str, text: str) -> str:
+        name = next(part for part in reversed(key.split(".")) if not part.isdigit())
+        if name in ("model", "path", "held_out_path"):
+            return _absolute(text, folders)
+        if name == "function" and ".py:" in text:
+            file, _, function = text.rpartition(":")
+            return f"{_absolute(file, folders)}:{function}"
+        return text
+
+    return with_texts_replaced(settings, anchor)
 
 
-def _anchor(key: str, value: Any, folders: list[Path]) -> Any:
-    if isinstance(value, BaseModel):
-        return anchored(value, folders)
-    if isinstance(value, list):
-        return [_anchor(key, item, folders) for item in value]
-    if isinstance(value, str) and key in ("model", "path"):
-        return _absolute(value, folders)
-    if isinstance(value, str) and key == "function" and ".py:" in value:
-        file, _, name = value.rpartition(":")
-        return f"{_absolute(file, folders)}:{name}"
-    return value
+def with_texts_replaced(settings: Settings, replace: Callable[[str, str], str]) -> Settings:
+    """A copy. `replace` gets the `key.path` and the value of each setting that has been set to a text."""
+
+    def replaced(key: str, value: Any) -> Any:
+        if isinstance(value, BaseModel):
+            given = [name for name in type(value).model_fields if name in value.model_fields_set]
+            changes = {name: replaced(f"{key}.{name}".lstrip("."), getattr(value, name)) for name in given}
+            return value.model_copy(update=changes)
+        if isinstance(value, list):
+            return [replaced(f"{key}.{place}", item) for place, item in enumerate(value)]
+        return replace(key, value) if isinstance(value, str) else value
+
+    return replaced("", settings)
 
 
 def _absolute(location: str, folders: list[Path]) -> str:

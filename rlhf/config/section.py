@@ -2,19 +2,25 @@
 
 import difflib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
 
+from rlhf.config.held import Held, is_data, is_model
 from rlhf.config.trl_keys import TRL_KEYS
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+def _as_location(value: Any, as_text: Callable[[Any], str]) -> str:
+    if isinstance(value, Held):
+        return value
+    if is_model(value) or is_data(value):
+        return Held.of(value)
+    return as_text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
-Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Location = Annotated[str, Field(min_length=1), WrapValidator(_as_location)]
 """A hub id or a local path. A relative path starts at the working directory, or else beside the config."""
 
 
@@ -28,16 +34,36 @@ class Section(BaseModel):
     def _name_unknown_keys(cls, given: Any) -> Any:
         if given is None:
             return {}
+        given = cls.spelled_out(given)
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0)
                 raise ValueError(f"unknown key '{key}'; did you mean '{TRL_KEYS.get(key, nearest[0])}'?")
         return given
 
+    @classmethod
+    def spelled_out(cls, given: Any) -> Any:
+        """From Python, a model, a function or data may stand for the section that would name it."""
+        for key, fits in (("model", is_model), ("function", callable), ("path", is_data)):
+            if key in cls.model_fields and fits(given):
+                return {key: given}
+        return given
+
 
 class NamesModel(Section):
     revision: str | None = Field(default=None, exclude=True)
     """The branch, tag or commit of a hub model. The same as `model: NAME@REVISION`."""
+    tokenizer: Any = Field(default=None, exclude=True, repr=False)
+    """From Python: the tokenizer of a `model` that is a loaded object. Default: the one it was saved with."""
+
+    @model_validator(mode="after")
+    def _tokenizer_joins_the_model(self) -> Self:
+        if self.tokenizer is not None:
+            model = vars(self)["model"]
+            if not isinstance(model, Held) or not hasattr(self.tokenizer, "save_pretrained"):
+                raise ValueError("tokenizer takes a loaded tokenizer, beside a loaded model; remove it")
+            vars(self).update(model=Held.of(model.given, self.tokenizer), tokenizer=None)
+        return self
 
     @model_validator(mode="after")
     def _revision_joins_the_name(self) -> Self:

@@ -1,7 +1,9 @@
 """YAML files and `key.path=value` overrides to a validated config, and back."""
 
 import re
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,17 @@ from pydantic import ValidationError
 from rlhf.config.paths import anchored
 from rlhf.config.schema import Config
 from rlhf.core.decoding import TextFile
-from rlhf.core.errors import InputError
+from rlhf.core.errors import InputError, first_line
 
+MAX_BYTES = 2**18
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+"""An alias counts as all that it stands for: a few nested ones can stand for billions."""
+
+Overrides = Sequence[str] | Mapping[str, Any]
+"""Each written as `key.path=value`, or a value for each `key.path`."""
+
+_PROBLEMS_SHOWN = 10
 _REWARD_KINDS = ("model", "function", "url", "sum")
 _PASTED_SPACING = re.compile(r"^[ \t\xa0]*(?:\w+:[ \t\xa0]+)?", re.MULTILINE)
 """Indentation and the gap after a key, where editors and web pages leave tabs and no-break spaces."""
@@ -30,12 +41,43 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+def _parse(text: str, origin: object) -> Any:
+    too_deep = InputError(f"{origin} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+    loader = _Loader(text)
+    try:
+        root = loader.get_single_node()
+    except RecursionError:
+        raise too_deep from None
+    level, values = [root], 0
+    for _ in range(MAX_DEPTH + 1):
+        nested = [node for node in level if isinstance(node, yaml.CollectionNode)]
+        if (values := values + sum(len(node.value) for node in nested)) > MAX_VALUES:
+            raise InputError(
+                f"{origin} holds more than the limit of {MAX_VALUES:,} values, with its aliases written out. "
+                "Remove the aliases that repeat one another."
+            )
+        items = (item for node in nested for item in node.value)
+        level = [part for item in items for part in (item if isinstance(item, tuple) else [item])]
+    if level:
+        raise too_deep
+    try:
+        return root and loader.construct_document(root)
+    except ValueError as error:  # such as a date of 30 February
+        raise yaml.YAMLError(first_line(error)) from None
+
+
+def load_config(path: str | PathLike[str], overrides: Overrides = ()) -> Config:
+    return anchored(with_overrides(read_settings(path), overrides), [Path.cwd(), Path(path).parent])
+
+
+def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
     if not Path(path).is_file():
         raise InputError(f"The config {path} is not a file. Check the path.")
+    if Path(path).stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over a config's limit of {MAX_BYTES // 1024} KiB. Check the path.")
     text = "".join(TextFile(Path(path)).unfenced_lines())
     try:
-        settings = yaml.load(_PASTED_SPACING.sub(_plain_spacing, text), _Loader)
+        settings = _parse(_PASTED_SPACING.sub(_plain_spacing, text), path)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
@@ -44,17 +86,17 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         ) from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold settings such as 'actor: {{model: ...}}'; see docs/config.md.")
-    return anchored(with_overrides(settings, overrides), [Path.cwd(), Path(path).parent])
+    return settings
 
 
 def _plain_spacing(match: re.Match[str]) -> str:
     return match[0].replace("\t", "  ").replace("\xa0", " ")
 
 
-def with_overrides(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Apply `key.path=value` overrides to `settings`, in place, and validate the result."""
-    for override in overrides:
-        _apply(settings, override)
+def with_overrides(settings: dict[str, Any], overrides: Overrides = ()) -> Config:
+    """Apply overrides to `settings`, in place, and validate the result."""
+    for key, value in by_key(overrides).items():
+        _apply(settings, key, value)
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
@@ -65,10 +107,20 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
 
 
-def _apply(settings: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise InputError(f"'{override}' is not an override. Write key.path=value, as in train.steps=100.")
+def by_key(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    values: dict[str, Any] = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"'{override}' is not an override. Write key.path=value, as in train.steps=100.")
+        values.pop(key, None)  # a key given again takes its turn last
+        values[key] = _value(key, text)
+    return values
+
+
+def _apply(settings: dict[str, Any], key: str, value: Any) -> None:
     *parents, leaf = key.split(".")
     section: Any = settings
     for parent in parents:
@@ -82,20 +134,20 @@ def _apply(settings: dict[str, Any], override: str) -> None:
             section = None
     if not isinstance(section, dict):
         raise InputError(f"Cannot set {key}: {'.'.join(parents)} is not a section of the config.")
-    section[leaf] = _value(text)
-    if parents == ["reward"] and leaf in _REWARD_KINDS and section[leaf]:
+    section[leaf] = value
+    if parents in (["reward"], ["eval", "reward"]) and leaf in _REWARD_KINDS and value:
         for replaced in set(_REWARD_KINDS) - {leaf}:
             section.pop(replaced, None)
 
 
-def _value(text: str) -> Any:
+def _value(key: str, text: str) -> Any:
     """Scalars stay text for the schema to convert: YAML would mangle a path such as `run #2` or `007`."""
     if text in ("", "null", "~", "None"):
         return None
     if text[0] not in "[{\"'":
         return text
     try:
-        return yaml.safe_load(text)
+        return _parse(text, f"The value of {key}")
     except yaml.YAMLError:
         return text
 
@@ -104,12 +156,15 @@ def _explain(error: ValidationError) -> str:
     problems = []
     for problem in error.errors():
         where = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+        given = reprlib.repr(problem["input"])
         if problem["type"] == "missing":
             problems.append(f"{where} is required")
         elif problem["type"] == "value_error":
             problems.append(f"{where}: {problem['ctx']['error']}".removeprefix(": "))
         elif problem["type"] == "model_type":
-            problems.append(f"{where} must be a section of keys and values, not {problem['input']!r}")
+            problems.append(f"{where} must be a section of keys and values, not {given}")
         else:
-            problems.append(f"{where}: {problem['msg']}, not {problem['input']!r}")
-    return "; ".join(dict.fromkeys(problems))
+            problems.append(f"{where}: {problem['msg']}, not {given}")
+    distinct = list(dict.fromkeys(problems))
+    more = f"; and {len(distinct) - _PROBLEMS_SHOWN:,} more" * (len(distinct) > _PROBLEMS_SHOWN)
+    return "; ".join(distinct[:_PROBLEMS_SHOWN]) + more

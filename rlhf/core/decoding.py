@@ -54,6 +54,8 @@ class TextFile:
 
     telling_bytes = MAX_FILE_BYTES
     """How much of the file is held in memory to find its encoding."""
+    longest_line = -1
+    """In characters, if there is a limit. A longer line comes in pieces."""
 
     def __init__(self, path: Path, encoding: str | None = None, errors: str = "strict") -> None:
         self.path = path
@@ -65,7 +67,7 @@ class TextFile:
         line_number = 1
         with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding, self._errors) as text:
             try:
-                for line in text:
+                while line := text.readline(self.longest_line):
                     yield line.removeprefix("\ufeff")  # files joined end to end hold several marks
                     line_number += 1
             except UnicodeError as error:

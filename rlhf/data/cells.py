@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from rlhf.core.errors import InputError
+from rlhf.data.limits import is_too_deep
 from rlhf.data.prompt import Message
 
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
@@ -41,7 +42,7 @@ def unpacked(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _python_value):
             try:
-                return parse(value.strip())
+                return value if is_too_deep(parsed := parse(value.strip())) else parsed
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.core.decoding import TextFile
 from rlhf.core.errors import InputError
-from rlhf.data.limits import check_row_size
+from rlhf.data.limits import MAX_DEPTH, check_depth, check_row_size
 from rlhf.data.rows import Row
 
 _BETWEEN_VALUES = re.compile(r"(?:[\s,]+|//[^\n]*)*")
@@ -32,6 +32,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 def json_rows(file: TextFile) -> Iterator[Row]:
     for line, value in _line_values(file) if _is_json_lines(file) else _document_values(file):
+        check_depth(value, file.place(line))
         if isinstance(value, dict):
             yield Row(file.place(line), value)
         elif value is None or isinstance(value, str | list):
@@ -123,5 +124,5 @@ def _decode(file: TextFile, text: str, position: int, line: int) -> tuple[Any, i
     except _RepeatedKey as error:
         cause = f"the key '{error}' appears twice"
     except (ValueError, RecursionError):
-        cause = "a value is too long or too deeply nested to read"
+        cause = f"a value is too long to read, or nested deeper than the limit of {MAX_DEPTH} levels"
     raise InputError(f"{file.place(line)}: {cause}. Correct or remove that row.")

@@ -47,6 +47,9 @@ def training_portions(config: DataConfig) -> list[Portion]:
 
 
 def evaluation_portions(training: list[Portion], config: DataConfig) -> list[Portion]:
+    if config.held_out_path:
+        own = SourceConfig(path=config.held_out_path, column=training[0].source.config.column)
+        return [Portion(Source(own), evaluates=True)]
     found = []
     for portion in training if config.held_out else ():
         if source := _evaluation_source(portion):

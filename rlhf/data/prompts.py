@@ -69,7 +69,7 @@ def load_prompts(
             requests = share_of(requests, config.shares, stage, seed, source_notes)
         for prompt in convert(requests, encoder, config, source_notes, unread):
             store.append(prompt)
-        if len(store) == start and not portion.evaluates:
+        if len(store) == start and (config.held_out_path or not portion.evaluates):
             raise _no_prompts(source, source_notes)
         notes.extend(source_notes.lines())
         return np.arange(start, len(store))
@@ -83,7 +83,7 @@ def load_prompts(
 
     keys = store.text_keys()
     label = " and ".join(portion.source.label for portion in evaluations)
-    held_out = _held_out_rows(keys, train_rows, config.held_out, label, notes)
+    held_out = _held_out_rows(keys, train_rows, config, label, notes)
     is_held_out = np.isin(keys, keys[held_out])
     if stage != "rl":  # the other rows of a prompt have other answers
         others = np.setdiff1d(np.flatnonzero(is_held_out), held_out)
@@ -132,14 +132,21 @@ def _rows(source: Source, stage: Stage, notes: Notes) -> Iterator[Row]:
 
 
 def _held_out_rows(
-    keys: np.ndarray, train_rows: int, share: float, label: str, notes: list[str]
+    keys: np.ndarray, train_rows: int, config: DataConfig, label: str, notes: list[str]
 ) -> np.ndarray:
     if len(keys) > train_rows:
         if seen := int(np.isin(keys[train_rows:], keys[:train_rows]).sum()):
             notes.append(f"Left out {seen:,} of the evaluation rows of {label}: they are training prompts.")
-        if len(unseen := splits.hold_out_unseen(keys, train_rows)):
+        unseen = splits.hold_out_unseen(keys, train_rows)
+        if config.held_out_path and not len(unseen):
+            raise InputError(
+                f"Every prompt of {label} is a training prompt. Give others in data.held_out_path."
+            )
+        if len(unseen) == splits.MAX_HELD_OUT < len(keys) - train_rows - seen:
+            notes.append(f"Holding out {len(unseen):,} of the prompts of {label}, which is the limit.")
+        if len(unseen):
             return unseen
-    return splits.hold_out_share(keys[:train_rows], share)
+    return splits.hold_out_share(keys[:train_rows], config.held_out)
 
 
 def _no_prompts(source: Source, notes: Notes) -> InputError:

@@ -59,6 +59,8 @@ def _missing(path: Path) -> str:
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     nearest = difflib.get_close_matches(path.name, neighbours, n=1)
     fix = f"Did you mean {path.parent / nearest[0]}?" if nearest else "Check the path."
+    if " " in path.name and not nearest:
+        fix += ' To give the prompts themselves, write each as a row: {"prompt": "..."}.'
     start = "" if path.is_absolute() else f" in the working directory, {Path.cwd()}"
     return f"There is no file or folder {path}{start}. {fix}"
 

@@ -1,73 +1,116 @@
 """Evaluations and checks, for a terminal. Users' text always goes in as Text, which is never markup."""
 
-import math
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlhf.core.countdown import clock
+from rlhf.loop.result import Result
+from rlhf.reports.comparison import Comparison
+from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
 from rlhf.reports.terminal import printable
 
 _LONGEST_QUOTE = 300
-_MODELS = ("reference", "actor")
-_READINGS = (
-    ("Words", "words", ".1f"),
-    ("Empty", "empty_share", ".0%"),
-    ("Cut off", "cutoff_share", ".0%"),
-    ("Distinct words", "distinct_share", ".0%"),
-    ("Surprise, nats a token", "surprise", "+.2f"),
-    ("Relevance, nats", "relevance", ".1f"),
-    ("Greedy answers that loop", "greedy_loops", ".0%"),
-    ("Greedy answers that are the same", "greedy_same", ".0%"),
-)
+_BARS = "▁▂▃▄▅▆▇█"
+_BARS_A_CURVE = 12
+_CURVES = {"reward": "Reward", "kl": "KL", "answer_tokens": "Length", "loss": "Loss"}
+
+
+def whole(text: str) -> Text:
+    return Text(printable(text.strip())) if text.strip() else Text("(empty)", "dim")
 
 
 def quote(text: str) -> Text:
     text = text.strip()
     if len(text) > _LONGEST_QUOTE:
         text = f"{text[: _LONGEST_QUOTE // 2]} … {text[-_LONGEST_QUOTE // 2 :]}"
-    return Text(printable(text)) if text else Text("(empty)", "dim")
+    return whole(text)
+
+
+def as_table(figures: Figures) -> Table:
+    table = Table(box=box.SIMPLE)
+    for column in figures.columns:
+        table.add_column(Text(printable(column)), overflow="fold")
+    for row in figures.rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
+
+
+def _say(text: str, style: str, console: Console) -> None:
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_result(result: Result, console: Console) -> None:
+    if result.evaluation:
+        _print_before_and_after(result.evaluation, console)
+    _say(result.message, "bold red" if result.exit_code else "bold green", console)
+    _say(f"Report: {result.output_dir / 'report.html'}", "dim", console)
 
 
 def print_evaluation(evaluation: dict[str, Any], console: Console) -> None:
-    examples = Table("Prompt", "Before", "After", box=box.HORIZONTALS, show_lines=True)
-    for example in evaluation["examples"]:
-        examples.add_row(*(quote(example[key]) for key in ("prompt", "before", "after")))
-    prompts = "held-out" if evaluation["held_out"] else "training"
-    figures = Table(f"On {prompts} prompts", "Reference", "Actor", box=box.SIMPLE)
-    for label, scored in (("Reward", evaluation), ("Second opinion", evaluation["second_opinion"])):
-        if scored:
-            figures.add_row(label, *(f"{scored[model]['reward']:.3f}" for model in _MODELS))
-    _add_readings(figures, evaluation["judge"])
-    low, high = evaluation["gain_interval"]
-    gain = f"Gain {evaluation['gain']:+.2f}σ (95%: {low:+.2f} to {high:+.2f})"
-    if not math.isfinite(evaluation["gain"]):
-        gain = "The reference's scores have no spread to measure a gain in"
-    console.print(figures, examples)
-    rest = (
-        f"win rate {evaluation['win_rate']:.0%}; KL {evaluation['kl']:.2f}; {evaluation['answers']} answers"
-    )
-    console.print(Text(f"{gain}; {rest}"), soft_wrap=True)
+    _print_before_and_after(evaluation, console)
+    _say(gain_statement(evaluation), "", console)
+    print_findings(evaluation, console)
+
+
+def _print_before_and_after(evaluation: dict[str, Any], console: Console) -> None:
+    console.print(as_table(before_and_after(evaluation)))
+    if evaluation.get("examples"):
+        print_examples(evaluation, console, quote)
+
+
+def print_examples(outcome: dict[str, Any], console: Console, shown: Callable[[str], Text] = whole) -> None:
+    examples = Table(box=box.HORIZONTALS, show_lines=True)
+    for column in ("Prompt", "Before", "After"):
+        examples.add_column(column, overflow="fold")
+    for example in outcome["examples"]:
+        examples.add_row(*(shown(example[key]) for key in ("prompt", "before", "after")))
+    console.print(examples)
+
+
+def print_export(export: dict[str, Any], console: Console) -> None:
+    what = "adapter" if export["adapter"] else "model"
+    _say(f"Wrote the {what} of step {export['step']} to {export['path']}, with a model card.", "", console)
+    print_findings(export, console)
 
 
 def print_audit(audit: dict[str, Any], console: Console) -> None:
-    if "actor" not in audit:  # its logits were not finite
-        return
-    figures = Table(f"{audit['answers']} answers", "Reference", "Model", box=box.SIMPLE)
-    _add_readings(figures, audit)
-    worst = Table("Prompt", "Answer", "Why", title="The worst answers", box=box.HORIZONTALS, show_lines=True)
-    for each in audit["worst"]:
-        worst.add_row(quote(each["prompt"]), quote(each["answer"]), f"{each['decoding']}: {each['why']}")
-    console.print(figures, worst)
+    if "actor" in audit:  # else its logits were not finite
+        figures = Figures([f"{audit['answers']} answers", "Reference", "Model"], readings(audit))
+        worst = Table(
+            "Prompt", "Answer", "Why", title="The worst answers", box=box.HORIZONTALS, show_lines=True
+        )
+        for each in audit["worst"]:
+            worst.add_row(quote(each["prompt"]), quote(each["answer"]), f"{each['decoding']}: {each['why']}")
+        console.print(as_table(figures), worst)
+    print_findings(audit, console)
 
 
-def _add_readings(table: Table, reading: dict[str, Any] | None) -> None:
-    if reading:
-        for label, key, style in _READINGS:
-            table.add_row(label, *(format(reading[model][key], style) for model in _MODELS))
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    console.print(
+        as_table(comparison.settings_table()) if comparison.settings else "They have the same settings."
+    )
+    results = comparison.results_table()
+    for name, label in _CURVES.items():
+        curves = [run.log.rows.series(name)[:, 1] for run in comparison.runs.values()]
+        if any(bars := _bars([curve[np.isfinite(curve)] for curve in curves])):
+            results.rows.append([f"{label} during training", *bars])
+    console.print(as_table(results))
+    for note in comparison.notes:
+        _say(note, "dim", console)
+
+
+def _bars(curves: list[np.ndarray]) -> list[str]:
+    """Each curve as a few bars, all on one scale."""
+    means = [[part.mean() for part in np.array_split(curve, _BARS_A_CURVE) if len(part)] for curve in curves]
+    everything = [mean for own in means for mean in own] or [0.0]
+    edges = np.linspace(min(everything), max(everything), len(_BARS) + 1)[1:-1]
+    return ["".join(_BARS[level] for level in np.searchsorted(edges, own)) for own in means]
 
 
 def _print_readings(checked: dict[str, Any], console: Console) -> None:
@@ -80,6 +123,11 @@ def _print_readings(checked: dict[str, Any], console: Console) -> None:
 
 def print_check(checked: dict[str, Any], console: Console) -> None:
     _print_readings(checked, console)
+    _print_estimates(checked, console)
+    print_findings(checked, console)
+
+
+def _print_estimates(checked: dict[str, Any], console: Console) -> None:
     prompts, reference, estimate = checked["prompts"], checked["reference"], checked["estimate"]
     facts = Table(box=box.SIMPLE, show_header=False)
     facts.add_row(
@@ -103,11 +151,12 @@ def print_check(checked: dict[str, Any], console: Console) -> None:
         console.print(facts, Text(checked["unchecked"], "yellow"))
         return
     facts.add_row(
-        "Reference",
-        f"{reference['answer_tokens']:.1f} content tokens, {reference['empty_share']:.0%} empty, "
-        f"{reference['cutoff_share']:.0%} cut off; floor {reference['floor']}",
+        "Answers now",
+        f"{reference['answer_tokens']:.1f} tokens, {reference['empty_share']:.0%} empty, "
+        f"{reference['cutoff_share']:.0%} cut off; "
+        f"in training, none may end before {reference['floor']} tokens",
     )
-    duration = timedelta(seconds=round(estimate["run_seconds"]))
+    duration = clock(estimate["run_seconds"])
     facts.add_row("Time", f"about {estimate['step_seconds']:.1f} s a step, {duration} in all")
     reward = checked["reward"]
     if reward is None:
@@ -116,8 +165,7 @@ def print_check(checked: dict[str, Any], console: Console) -> None:
     with_length = "none" if reward["length_correlation"] is None else f"{reward['length_correlation']:+.2f}"
     facts.add_row(
         "Reward",
-        f"offset {reward['offset']:.3g}, spread {reward['spread']:.3g}, "
-        f"correlation with length {with_length}",
+        f"mean {reward['offset']:.3g}, spread {reward['spread']:.3g}, correlation with length {with_length}",
     )
     junk = Table("Answer", "Mean score", "Beats the real answer", box=box.SIMPLE)
     junk.add_row("real", f"{reward['offset']:.3f}", "")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config import Config, dump_config
+from rlhf.core.countdown import Countdown
 from rlhf.core.findings import Event
 from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
@@ -25,10 +26,11 @@ class Recorder:
         self._config, self._ranks, self.observer = config, ranks, observer
         self._folder: RunFolder | None = None
         self._trackers: Trackers | None = None
+        self._countdown: Countdown | None = None
 
     @property
     def folder(self) -> RunFolder:
-        """Created and locked on first use."""
+        """Created on first use."""
         self._folder = self._folder or RunFolder(self.path)
         return self._folder
 
@@ -41,15 +43,22 @@ class Recorder:
 
         self._ranks.on_main(on_main)
 
+    def started(self, step: int, total_steps: int) -> None:
+        self._countdown = Countdown(step, total_steps)
+        self.observer.started(self.path, step, total_steps)
+
     def step(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         def on_main() -> None:
             self.folder.append("metrics", [row])
             self.folder.append("samples", samples)
+            if countdown := self._countdown:
+                self.folder.write_progress(countdown.total_steps, countdown.seconds_left(row["step"]))
             if self._trackers:
                 self._trackers.log(row)
 
         self._ranks.on_main(on_main)
         self.observer.stepped(row, samples)
+        self.observer.call_back(row, samples)
 
     def decisions(self, events: Sequence[Event]) -> None:
         if events:
@@ -60,6 +69,9 @@ class Recorder:
 
     def remove(self, name: str) -> None:
         self._ranks.on_main(lambda: self.folder.remove(name))
+
+    def healthy_result(self) -> dict[str, Any] | None:
+        return self._ranks.on_main(lambda: self.folder.healthy_result())
 
     def log_sizes(self) -> dict[str, int]:
         return self._ranks.on_main(lambda: self.folder.log_sizes())

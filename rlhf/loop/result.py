@@ -1,6 +1,6 @@
 """How a run ended."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,8 +18,12 @@ class Result:
     exported_step: int | None
     """The step whose weights are in `actor/`; None if nothing was exported."""
     message: str
-    events: list[Event]
+    events: list[Event] = field(repr=False)
     """The guards' decisions since this call began."""
-    evaluation: dict[str, Any] | None
+    evaluation: dict[str, Any] | None = field(repr=False)
     """The exported actor against the reference, as `rlhf eval --json` gives it."""
     exit_code: int
+
+    def __fspath__(self) -> str:
+        """So that a result can be given wherever a run's folder is wanted."""
+        return str(self.output_dir)

@@ -3,24 +3,34 @@
 import signal
 from contextlib import closing
 
+from rlhf.core import signals
 from rlhf.core.errors import RewardError
 from rlhf.loop.ending import finish
 from rlhf.loop.result import Result
-from rlhf.loop.signals import catching_signals
 from rlhf.loop.trainer import Trainer
 
 
 def run_to_the_end(trainer: Trainer) -> Result:
     recorder, ranks = trainer.recorder, trainer.task.engine.ranks
-    with closing(recorder), catching_signals() as caught:
-        recorder.observer.started(recorder.path, trainer.progress.step, trainer.total_steps)
+    observer, stop, outage = recorder.observer, None, None
+    with closing(recorder), signals.catching_signals():
+        recorder.started(trainer.progress.step, trainer.total_steps)
         try:
-            stop = trainer.run(interrupted=lambda: any(ranks.gather(bool(caught))))
+            stop = trainer.run(lambda: any(ranks.gather(bool(signals.caught) or observer.has_seen_enough)))
         except RewardError as error:
-            raise RewardError(_suspend(trainer, str(error), exit_code=2).message) from error
+            outage = error
+        if any(ranks.gather(observer.failure is not None)):
+            suspended = _suspend(trainer, "A callback failed.", exit_code=1)
+            observer.note(suspended.message)
+            raise observer.failure or RuntimeError(suspended.message)
         if stop is None and not trainer.is_done:
-            number = max(ranks.gather(max(caught, default=0)))
-            return _suspend(trainer, f"Interrupted by {signal.Signals(number).name}.", 128 + number)
+            if number := max(ranks.gather(max(signals.caught, default=0))):
+                cause = f"Interrupted by {signal.Signals(number).name}. {outage or ''}"
+                return _suspend(trainer, cause.strip(), 128 + number)
+            if outage:
+                raise RewardError(_suspend(trainer, str(outage), exit_code=2).message) from outage
+            observer.note(f"A callback ended the run after step {trainer.progress.step}.")
+        observer.ending()
         return finish(trainer.supervisor, stop)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from rlhf.core.errors import InputError
 from rlhf.core.findings import Event
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.schedule import learning_rate_factor, total_steps
@@ -24,6 +25,11 @@ class Trainer:
         warnings = self.task.begin(stored)
         if checkpoint:
             self.timeline.resume(*checkpoint)
+        self.total_steps = total_steps(
+            self.config.train, self.task.examples, progress.step, progress.position
+        )
+        if checkpoint:
+            self._announce_no_steps()
         self.recorder.open(
             progress.step, stored["log_sizes"] if stored else {}, self.task.reference_figures()
         )
@@ -31,9 +37,6 @@ class Trainer:
             self._record(self.supervisor.review_start(warnings))
             if not self._stop:  # or a resume would go past the refusal
                 self.timeline.save(self.supervisor.is_verified)
-        self.total_steps = total_steps(
-            self.config.train, self.task.examples, progress.step, progress.position
-        )
 
     def run(self, interrupted: Callable[[], bool]) -> Event | None:
         """Train until done or interrupted. If a guard stops the run, returns its event."""
@@ -51,6 +54,17 @@ class Trainer:
     def is_done(self) -> bool:
         stop_after = self.config.train.stop_after or math.inf
         return self.progress.step >= self.total_steps or self.progress.applied_steps >= stop_after
+
+    def _announce_no_steps(self) -> None:
+        step, train = self.progress.step, self.config.train
+        if train.data_passes is None and step > train.steps:
+            raise InputError(
+                f"Cannot resume: the run is at step {step}, past train.steps, {train.steps}. Set it higher "
+                f"to go on, or to {step} to end here. For earlier weights, use `rlhf export --step`."
+            )
+        if self.is_done:
+            key = "stop_after" if step < self.total_steps else "data_passes" if train.data_passes else "steps"
+            self.recorder.observer.note(f"No step is left after step {step}: raise train.{key} to go on.")
 
     def _take_step(self) -> Step:
         progress, train, policy = self.progress, self.config.train, self.supervisor.monitor.policy

@@ -41,6 +41,10 @@ class Diagnosis:
     @property
     def summary(self) -> str:
         """The verdict's reason, in a sentence or two."""
+        return f"{self.log.live} {self._reason}" if self.log.live else self._reason
+
+    @property
+    def _reason(self) -> str:
         log = self.log
         if log.ending and log.ending.message:
             return log.ending.message
@@ -49,9 +53,7 @@ class Diagnosis:
         span = f"up to {log.step_name} {log.rows[-1].step:,}"
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
         if self.degenerate and not kinds:
-            return (
-                "The run did not end healthy." if log.ending else "The latest floor-free probe was unhealthy."
-            )
+            return "The run did not end healthy." if log.ending else "The latest check of its answers failed."
         if log.unjudged and not self.degenerate:
             return f"{log.unjudged} The rest shows {kinds or 'nothing wrong'}, {span}."
         if not kinds:
@@ -69,6 +71,8 @@ class Diagnosis:
             "status": log.ending.status if log.ending else None,
             "step_name": log.step_name,
             "last_step": log.rows[-1].step if log.rows else None,
+            "live": log.live and asdict(log.live),
+            "evaluation": log.evaluation,
             "findings": [asdict(finding) for finding in self.findings],
             "notes": log.notes,
         }

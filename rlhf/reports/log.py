@@ -7,11 +7,14 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
+
+import numpy as np
 
 from rlhf.config.goal import GoalConfig
 from rlhf.core.decoding import TextFile, open_bytes
 from rlhf.core.findings import Event
+from rlhf.reports.live import Live
 
 LARGEST = 1e100
 """Figures are cut to this size, so that arithmetic on them stays finite."""
@@ -22,6 +25,7 @@ class LogFile(TextFile):
     """A carriage return ends a line too, which parts progress bars from what was printed over them."""
 
     telling_bytes = 2**22
+    longest_line = 2**22
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, errors="replace")  # a live log may end in half a character
@@ -51,8 +55,9 @@ class Rows(Sequence[Row]):
         self.steps = array("q")
         self._values = array("d")
         self._starts = array("I")
-        self._names: list[tuple[str, ...]] = []
-        self._layouts: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._layout_of_row = array("I")
+        self._layouts: list[tuple[str, ...]] = []
+        self._layout_numbers: dict[tuple[str, ...], int] = {}
         for row in rows:
             self.append(row)
 
@@ -62,18 +67,31 @@ class Rows(Sequence[Row]):
 
     def append(self, row: Row) -> None:
         layout = tuple(row.values)
+        if layout not in self._layout_numbers:
+            self._layout_numbers[layout] = len(self._layouts)
+            self._layouts.append(layout)
         self.steps.append(row.step)
         self._starts.append(len(self._values))
-        self._names.append(self._layouts.setdefault(layout, layout))
+        self._layout_of_row.append(self._layout_numbers[layout])
         self._values.extend(row.values.values())
 
+    def series(self, name: str) -> np.ndarray:
+        """A step and a value for each row that has this figure."""
+        places = np.array(
+            [layout.index(name) if name in layout else -1 for layout in self._layouts], np.int32
+        )
+        offsets = places[np.asarray(self._layout_of_row)]
+        has_it = offsets >= 0
+        values = np.asarray(self._values)[np.asarray(self._starts)[has_it] + offsets[has_it]]
+        return np.column_stack([np.asarray(self.steps)[has_it], values])
+
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.steps)
 
     def __iter__(self) -> Iterator[Row]:
         values = iter(self._values)
-        for step, names in zip(self.steps, self._names, strict=True):
-            yield Row(step, dict(zip(names, values, strict=False)))
+        for step, layout in zip(self.steps, self._layout_of_row, strict=True):
+            yield Row(step, dict(zip(self._layouts[layout], values, strict=False)))
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -82,7 +100,7 @@ class Rows(Sequence[Row]):
     def __getitem__(self, index: int | slice) -> Row | list[Row]:
         if isinstance(index, slice):
             return [self[place] for place in range(len(self))[index]]
-        start, names = self._starts[index], self._names[index]
+        start, names = self._starts[index], self._layouts[self._layout_of_row[index]]
         return Row(self.steps[index], dict(zip(names, self._values[start : start + len(names)], strict=True)))
 
 
@@ -106,7 +124,7 @@ class Log:
     path: Path
     source: str
     """The kind of log, in words."""
-    rows: Sequence[Row]
+    rows: Rows
     step_name: str = "step"
     """What `Row.step` counts: not every log gives its steps."""
     samples: list[Sample] = field(default_factory=list)
@@ -116,6 +134,10 @@ class Log:
     """None while one of our runs goes on, and for other trainers."""
     guarded: bool = False
     """Our guards watched the run, so `events` is their whole record."""
+    evaluation: dict[str, Any] | None = None
+    """Of the exported model, as the run stored it."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    live: Live | None = None
     kl_target: float | None = None
     goal: GoalConfig = field(default_factory=GoalConfig)
     notes: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The diagnosis as one self-contained HTML page."""
+"""A diagnosis, or a comparison, as one self-contained HTML page."""
 
 import contextlib
 import os
@@ -8,12 +8,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
+from rlhf.core.countdown import clock
 from rlhf.core.errors import StorageError, first_line
+from rlhf.reports.comparison import Comparison
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.log import Log, Sample
+from rlhf.reports.outcome import before_and_after, gain_of, prompts_of
+from rlhf.reports.overlays import RUN_COLOURS, draw_overlays
 from rlhf.reports.plots import draw_plots, marked_steps
 from rlhf.reports.terminal import printable
 
@@ -27,7 +31,32 @@ Item = TypeVar("Item")
 
 
 def write_page(diagnosis: Diagnosis, destination: Path) -> None:
-    page = _render(diagnosis)
+    log, evaluation = diagnosis.log, diagnosis.log.evaluation
+    page = _template("page.html.j2").render(
+        diagnosis=diagnosis,
+        log=log,
+        name=log.path.resolve().name,
+        facts=_facts(log),
+        gain=evaluation and gain_of(evaluation),
+        prompts=evaluation and prompts_of(evaluation),
+        examples=evaluation and evaluation.get("examples"),
+        measured=evaluation and before_and_after(evaluation),
+        findings=_ends(diagnosis.findings),
+        plots=draw_plots(diagnosis),
+        actions=marked_steps(diagnosis),
+        events=_ends(log.events),
+        samples=_over_time(log.samples),
+    )
+    _write(page, destination)
+
+
+def write_comparison(comparison: Comparison, destination: Path) -> None:
+    plots = draw_overlays([run.log for run in comparison.runs.values()])
+    page = _template("comparison.html.j2").render(comparison=comparison, plots=plots, colours=RUN_COLOURS)
+    _write(page, destination)
+
+
+def _write(page: str, destination: Path) -> None:
     draft = destination.with_name(f".{destination.name}.{os.getpid()}.tmp")
     try:
         draft.write_text(page, encoding="utf-8")
@@ -41,7 +70,7 @@ def write_page(diagnosis: Diagnosis, destination: Path) -> None:
             draft.unlink()
 
 
-def _render(diagnosis: Diagnosis) -> str:
+def _template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("rlhf.reports", ""),
         autoescape=True,
@@ -51,18 +80,7 @@ def _render(diagnosis: Diagnosis) -> str:
         lstrip_blocks=True,
     )
     environment.filters["prose"] = _prose
-    log = diagnosis.log
-    return environment.get_template("page.html.j2").render(
-        diagnosis=diagnosis,
-        log=log,
-        name=log.path.resolve().name,
-        facts=_facts(log),
-        findings=_ends(diagnosis.findings),
-        plots=draw_plots(diagnosis),
-        actions=marked_steps(diagnosis),
-        events=_ends(log.events),
-        samples=_over_time(log.samples),
-    )
+    return environment.get_template(name)
 
 
 def _inert(value: object) -> object:
@@ -90,7 +108,10 @@ def _facts(log: Log) -> list[tuple[str, str]]:
         facts.append(("Status", log.ending.status))
         if log.ending.exported_step is not None:
             facts.append(("Exported step", f"{log.ending.exported_step:,}"))
-    for name, label in TRENDS.items():
+    if log.live:
+        facts.append(("Time left", clock(log.live.seconds_left)))
+    # Beside an evaluation, these would be a second set of figures that disagrees with the first.
+    for name, label in () if log.evaluation else TRENDS.items():
         # A logged loss is an average already, and one spike would swamp its neighbours.
         size = 1 if name == "loss" else min(TREND_ROWS, len(log.rows) // 10 + 1)
         first, last = (
@@ -99,5 +120,5 @@ def _facts(log: Log) -> list[tuple[str, str]]:
         )
         if first and last:
             change = [f"{sum(values) / len(values):.3g}" for values in (first, last)]
-            facts.append((label, " → ".join(change) if len(log.rows) > 1 else change[0]))
+            facts.append((f"{label} in training", " → ".join(change) if len(log.rows) > 1 else change[0]))
     return facts

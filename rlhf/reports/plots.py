@@ -4,6 +4,7 @@ import io
 import math
 import re
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ MAX_POINTS = 300
 SMOOTH_FROM = 60
 
 _VARIABLES = ("blue", "green", "amber", "orange", "violet", "red", "quiet", "rule")
-_COLOURS = {name: f"#01010{index}" for index, name in enumerate(_VARIABLES)}
+COLOURS = {name: f"#01010{index}" for index, name in enumerate(_VARIABLES)}
 """Stand-ins, replaced in the SVG by the page's CSS variables, which follow light and dark."""
 _ACTION_COLOURS = {"warn": "amber", "tighten": "orange", "skip": "quiet", "rollback": "violet"}
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "font.size": 8, "lines.linewidth": 1.3}
@@ -45,25 +46,27 @@ class Panel:
 
 PANELS = (
     Panel("Reward", "reward", "eval/reward", "held out"),
-    Panel("KL from the reference, nats", "kl"),
-    Panel("Answer length, content tokens", "answer_tokens", "probe/answer_tokens", "no floor"),
+    Panel("Distance from the starting model (KL)", "kl"),
+    Panel("Answer length, in tokens", "answer_tokens", "probe/answer_tokens", "when free to end at once"),
     Panel("Answer length, words", "answer_words"),
-    Panel("Empty answers", "empty_share", "probe/empty_share", "no floor", share=True),
-    Panel("Chance of ending below the floor", "early_end", share=True),
-    Panel("Distinct words", "distinct_share", share=True),
+    Panel("Empty answers", "empty_share", "probe/empty_share", "when free to end at once", share=True),
+    Panel("Chance of ending too early", "early_end", share=True),
+    Panel("Words that are not repeats", "distinct_share", share=True),
     Panel("Answers cut off", "cutoff_share", share=True),
-    Panel("Surprise to the reference, nats a token", "probe/surprise"),
-    Panel("Prompts with the same greedy answer", "probe/greedy_same", share=True),
-    Panel("Entropy, nats", "entropy"),
+    Panel("Oddness to the starting model (surprise)", "probe/surprise"),
+    Panel("Likeliest answers that are all the same", "probe/greedy_same", share=True),
+    Panel("Variety of wording (entropy)", "entropy"),
     Panel("Groups with equal rewards", "flat_group_share", share=True),
     Panel("Actor loss", "actor_loss"),
     Panel("Critic loss", "critic_loss"),
     Panel("Loss", "loss", "eval_loss", "evaluation"),
+    Panel("Accuracy", "accuracy", "eval/accuracy", "held out", share=True),
+    Panel("Held-out loss", "eval/loss"),
     Panel("Gradient norm", "grad_norm"),
     Panel("Actor gradient norm", "actor_grad_norm"),
     Panel("KL coefficient", "kl_coefficient"),
     Panel("Learning rate", "learning_rate"),
-    Panel("Win rate over the reference", "eval/win_rate", share=True),
+    Panel("Wins over the starting model", "eval/win_rate", share=True),
 )
 
 
@@ -76,20 +79,43 @@ class Plot:
     """Each entry's CSS class and text."""
 
 
-def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
+def drawing() -> AbstractContextManager[None]:
     import matplotlib
+
+    return matplotlib.rc_context({**matplotlib.rcParamsDefault, **_STYLE})  # not the user's matplotlibrc
+
+
+def new_axes() -> "Axes":
     from matplotlib.figure import Figure
 
-    log = diagnosis.log
-    names = {name for row in log.rows for name in row.values}
+    axes = Figure((5, 2.1), frameon=False).add_axes(_PLACE)
+    axes.set_frame_on(False)
+    axes.set_axisbelow(True)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_label_coords(0, 0)  # or every draw measures the ticks to place an empty label
+    axes.grid(axis="y", color=COLOURS["rule"])
+    axes.tick_params(bottom=False, left=False, labelcolor=COLOURS["quiet"], pad=2)
+    return axes
+
+
+def span_steps(axes: "Axes", steps: np.ndarray) -> None:
+    axes.set_xlim(steps.min(), max(steps.max(), steps.min() + 1))
+    axes.locator_params(axis="x", nbins=5, integer=True)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
+    import matplotlib
+
+    log, names = diagnosis.log, diagnosis.log.rows.names
     parts = [Panel(f"Reward: {name[7:]}", name) for name in sorted(names) if name.startswith("reward/")]
     panels = [panel for panel in (*PANELS, *parts) if {panel.column, panel.companion} & names]
     if not panels:
         return []
     plots = []
-    with matplotlib.rc_context({**matplotlib.rcParamsDefault, **_STYLE}):  # not the user's matplotlibrc
+    with drawing():
         # Axes and their ticks cost more to build than to draw, so all panels take turns on one.
-        axes = Figure((5, 2.1), frameon=False).add_axes(_PLACE)
+        axes = new_axes()
         _draw_frame(axes, diagnosis)
         frame = set(axes.get_children())
         for index, panel in enumerate(panels):
@@ -98,7 +124,7 @@ def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
             for drawn in set(axes.get_children()) - frame:
                 drawn.remove()
         if "eval/second_gain" in names:
-            plots.insert(1, _gains_by_kl(Figure((5, 2.1), frameon=False).add_axes(_PLACE), log))
+            plots.insert(1, _gains_by_kl(new_axes(), log))
     return plots
 
 
@@ -114,35 +140,21 @@ def marked_steps(diagnosis: Diagnosis) -> dict[str, list[int]]:
 
 def _gains_by_kl(axes: "Axes", log: Log) -> Plot:
     """Over-optimisation is where the two curves part."""
-    _style(axes)
     for name, colour in (("eval/gain", "blue"), ("eval/second_gain", "green")):
         pairs = (
             (row.values["eval/kl"], row.values[name])
             for row in log.rows
             if {"eval/kl", name} <= row.values.keys()
         )
-        axes.plot(*zip((0, 0), *sorted(pairs), strict=True), marker="o", markersize=3, color=_COLOURS[colour])
+        axes.plot(*zip((0, 0), *sorted(pairs), strict=True), marker="o", markersize=3, color=COLOURS[colour])
     key = {"trained": "● trained reward", "companion": "● second opinion"}
-    return Plot("Held-out gain in σ, against KL in nats", "", _svg(axes), key)
-
-
-def _style(axes: "Axes") -> None:
-    axes.set_frame_on(False)
-    axes.set_axisbelow(True)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_label_coords(0, 0)  # or every draw measures the ticks to place an empty label
-    axes.grid(axis="y", color=_COLOURS["rule"])
-    axes.tick_params(bottom=False, left=False, labelcolor=_COLOURS["quiet"], pad=2)
+    return Plot("Held-out gain, by distance from the starting model (KL)", "", as_svg(axes), key)
 
 
 def _draw_frame(axes: "Axes", diagnosis: Diagnosis) -> None:
-    steps = np.fromiter((row.step for row in diagnosis.log.rows), float)
-    axes.set_xlim(steps.min(), max(steps.max(), steps.min() + 1))
-    _style(axes)
-    axes.locator_params(axis="x", nbins=5, integer=True)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    span_steps(axes, np.asarray(diagnosis.log.rows.steps))
     for action, marked in marked_steps(diagnosis).items():
-        colour = _COLOURS[_ACTION_COLOURS.get(action, "red")]
+        colour = COLOURS[_ACTION_COLOURS.get(action, "red")]
         places = _mark(axes, marked, "v", colour, height=1.03)
         axes.vlines(places, 0, 1, colour, transform=axes.get_xaxis_transform(), linewidth=0.7, alpha=0.45)
 
@@ -158,7 +170,7 @@ def _mark(axes: "Axes", steps: Any, marker: str, colour: str, height: float) -> 
 
 
 def _plot(axes: "Axes", panel: Panel, log: Log) -> Plot:
-    series, dots = _series(log, panel.column), _series(log, panel.companion)
+    series, dots = log.rows.series(panel.column), log.rows.series(panel.companion)
     latest = panel.label(series[-1, 1]) if len(series) else ""
     broken = np.concatenate([points[~np.isfinite(points[:, 1]), 0] for points in (series, dots)])
     series, dots = (points[np.isfinite(points[:, 1])].clip(-LARGEST, LARGEST) for points in (series, dots))
@@ -167,30 +179,26 @@ def _plot(axes: "Axes", panel: Panel, log: Log) -> Plot:
         levels["floor"] = log.reference["floor"]
 
     key = {}
-    _scale(axes, panel, np.concatenate([series[:, 1], dots[:, 1], list(levels.values())]))
-    _draw_series(axes, *series.T)
+    scale(axes, panel, np.concatenate([series[:, 1], dots[:, 1], list(levels.values())]))
+    draw_series(axes, series, COLOURS["blue"])
     for name, level in levels.items():
-        dashes, sign = (":", "┈") if name == "floor" else ("--", "╌")
-        axes.plot(axes.get_xlim(), [level] * 2, dashes, color=_COLOURS["quiet"], linewidth=0.8)
-        key[name] = f"{sign * 2} {name} {panel.label(level)}"
+        dashes, sign, label = (
+            (":", "┈", "shortest allowed") if name == "floor" else ("--", "╌", "starting model")
+        )
+        axes.plot(axes.get_xlim(), [level] * 2, dashes, color=COLOURS["quiet"], linewidth=0.8)
+        key[name] = f"{sign * 2} {label} {panel.label(level)}"
     if len(dots):
-        axes.plot(*dots[:: len(dots) // MAX_POINTS + 1].T, "o", color=_COLOURS["green"], ms=4, clip_on=False)
+        axes.plot(*dots[:: len(dots) // MAX_POINTS + 1].T, "o", color=COLOURS["green"], ms=4, clip_on=False)
         key["companion"] = f"● {panel.companion_name}"
     if len(broken):
-        _mark(axes, broken, "x", _COLOURS["red"], height=0.96)
+        _mark(axes, broken, "x", COLOURS["red"], height=0.96)
         key["stop"] = "× not finite"
     if axes.get_yscale() != "linear":
         key["scale"] = "logarithmic scale"
-    return Plot(panel.title, latest, _svg(axes), key)
+    return Plot(panel.title, latest, as_svg(axes), key)
 
 
-def _series(log: Log, name: str) -> np.ndarray:
-    """A step and a value in each row."""
-    points = ((row.step, row.values[name]) for row in (log.rows if name else ()) if name in row.values)
-    return np.fromiter(points, np.dtype((float, 2)))
-
-
-def _scale(axes: "Axes", panel: Panel, values: np.ndarray) -> None:
+def scale(axes: "Axes", panel: Panel, values: np.ndarray) -> None:
     from matplotlib.ticker import MaxNLocator
 
     values = values.clip(-LARGEST, LARGEST)
@@ -211,25 +219,26 @@ def _scale(axes: "Axes", panel: Panel, values: np.ndarray) -> None:
     axes.yaxis.set_major_formatter(lambda value, _: panel.label(value))
 
 
-def _draw_series(axes: "Axes", steps: np.ndarray, values: np.ndarray) -> None:
+def draw_series(axes: "Axes", series: np.ndarray, colour: str) -> None:
     """A long series is each stretch's mean, in a band for its range, so that thinning hides no spike."""
+    steps, values = series.T
     marker = "o" if len(values) <= SMOOTH_FROM / 2 else ""
     if len(values) > SMOOTH_FROM:
         count = min(MAX_POINTS, max(SMOOTH_FROM, len(values) // 5))
         stretches = np.array_split(values, count)
         steps = np.array([stretch.mean() for stretch in np.array_split(steps, count)])
         lows, values, highs = np.array([(s.min(), s.mean(), s.max()) for s in stretches]).T
-        axes.fill_between(steps, lows, highs, color=_COLOURS["blue"], alpha=0.16, linewidth=0)
-    axes.plot(steps, values, color=_COLOURS["blue"], marker=marker, markersize=3, clip_on=False)
+        axes.fill_between(steps, lows, highs, color=colour, alpha=0.16, linewidth=0)
+    axes.plot(steps, values, color=colour, marker=marker, markersize=3, clip_on=False)
 
 
-def _svg(axes: "Axes") -> Markup:
+def as_svg(axes: "Axes") -> Markup:
     from matplotlib.backends.backend_svg import FigureCanvasSVG
 
     output = io.StringIO()
     FigureCanvasSVG(axes.get_figure(root=True)).print_svg(output, metadata=_NO_METADATA)
     svg = output.getvalue()
-    for name, stand_in in _COLOURS.items():
+    for name, stand_in in COLOURS.items():
         svg = svg.replace(stand_in, f"var(--{name})")
     # Every plot would give its groups the same ids.
     return Markup(re.sub(r'<g id="\w+"', "<g", svg[svg.index("<svg") :]))

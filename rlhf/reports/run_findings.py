@@ -12,7 +12,7 @@ from rlhf.guards.loss_watch import LossWatch
 from rlhf.guards.step_detectors import constant_reward, diverging_critic
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.episodes import Alarm, Episode, group, window_ends, window_episodes
-from rlhf.reports.log import Log, Row, finite_values
+from rlhf.reports.log import Log, Row, Rows, finite_values
 from rlhf.reports.loss_findings import loss_episodes
 
 WINDOW = 10
@@ -39,7 +39,7 @@ def diagnose_run(log: Log) -> Diagnosis:
         return Diagnosis(log, recorded, failed)
 
     rolled_back = max((event.step for event in log.events if event.action == "rollback"), default=-1)
-    current = [row for row in log.rows if row.step > rolled_back]
+    current = log.rows if rolled_back < 0 else Rows(row for row in log.rows if row.step > rolled_back)
     episodes = _measured_episodes(log, current)
     if log.guarded:
         # The guards have judged the past, and a fresh probe knows more than the metrics do.
@@ -49,8 +49,8 @@ def diagnose_run(log: Log) -> Diagnosis:
         episodes += loss_episodes(log, "critic_loss", LossWatch("critic's loss"))
     known = {event.kind for event in log.events if log.rows and event.step >= log.rows[-1].step - EVENT_GAP}
     measured = [episode.finding for episode in episodes if episode.finding.kind not in known]
-    probes = [row.values["probe/healthy"] for row in current if "probe/healthy" in row.values]
-    degenerate = failed or probes[-1:] == [0] or any(episode.fatal for episode in episodes)
+    probes = current.series("probe/healthy")[:, 1]
+    degenerate = failed or probes[-1:].tolist() == [0] or any(episode.fatal for episode in episodes)
     return Diagnosis(log, recorded + measured, degenerate)
 
 

@@ -11,6 +11,7 @@ from weakref import finalize
 import httpx
 
 from rlhf.config.reward import RewardSource
+from rlhf.config.sharing import without_credentials
 from rlhf.core.errors import InputError, RewardError, first_line
 from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
@@ -33,11 +34,6 @@ class _FailedAttempt(Exception):
 
 class _OneQueryOnly(Exception):
     """OpenRLHF sends one query a request, so a service written for it may answer any batch with a scalar."""
-
-
-def without_credentials(url: str) -> str:
-    """The address with no user, password or query string, fit to be shown."""
-    return re.split("[?#]", re.sub("//.*@", "//", url))[0]
 
 
 class ServiceReward:

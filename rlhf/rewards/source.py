@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
+from rlhf.core.signals import wait_for
 from rlhf.data.prompt import Prompt
 
 
@@ -35,3 +37,22 @@ class Context:
                 self.figures.setdefault(str(name), []).append(figure)
         except (TypeError, ValueError):
             pass
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A source that may hang: the wait for it is announced, and can be given up."""
+
+    source: Source
+    name: str
+    context: Context
+    time_limit: float | None
+
+    def score(
+        self, prompts: Sequence[Prompt], answers: Sequence[str], answer_tokens: Sequence[list[int]]
+    ) -> list[float | None]:
+        work = partial(self.source.score, prompts, answers, answer_tokens)
+        return wait_for(f"the reward '{self.name}'", work, self.context.note, self.time_limit)
+
+    def reads(self, column: str) -> bool:
+        return self.source.reads(column)

@@ -20,13 +20,15 @@ from rlhf.models import files
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.reward_model import ModelReward
 from rlhf.rewards.service import ServiceReward
-from rlhf.rewards.source import Context, Source
+from rlhf.rewards.source import Context, Source, Watched
 from rlhf.rollout.answer import Answer
 
 
 def _local(kind: Callable[[RewardSource, Context], Source]) -> Callable[..., Source]:
     """For a source that is built with no collective call."""
-    return lambda settings, config, engine, context: engine.ranks.together(lambda: kind(settings, context))
+    return lambda settings, config, engine, context: engine.ranks.together(
+        lambda: Watched(kind(settings, context), _name(settings), context, settings.time_limit)
+    )
 
 
 _KINDS: dict[str, Callable[..., Source]] = {

@@ -29,6 +29,11 @@ def load_function(location: str) -> Callable[..., Any]:
         raise InputError(f"Write reward.function as file.py:name or package.module:name, not '{location}'.")
     path = Path(source).expanduser()
     is_file = path.suffix == ".py" or not all(part.isidentifier() for part in source.split("."))
+    if "<" in name or source.startswith("<") or path.parent.name.startswith("ipykernel"):
+        raise InputError(
+            f"The reward {name} was an object in a Python program, and cannot be imported. Pass it again, "
+            "as in rlhf.eval(run_dir, reward=function), or set reward.function to file.py:name."
+        )
     if is_file and not path.is_file():
         raise InputError(f"The reward file {path.absolute()} does not exist. Check reward.function.")
     try:

@@ -1,25 +1,30 @@
 """A run's folder and its logs. Only the main rank touches it."""
 
 import itertools
+import json
 import os
+import platform
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from rlhf.core.errors import InputError
-from rlhf.runs.storage import replace_file, strict_json, writing
+from rlhf.runs.storage import draft_of, replace_file, strict_json, writing
 
 LOGS = ("metrics", "events", "samples")
+FROM_MEMORY = "from_memory"
+PROGRESS = ".progress.json"
+_EARLIER_RESULT = ".earlier-result.json"
 _EXPORTS = ("actor", "actor_ema", "actor_best", "critic")
 _RUN_CONTENTS = (*_EXPORTS, "checkpoints", "config.yaml", "reference.json", "result.json", "report.html")
 
 
-def choose_folder(output_dir: str | None, resume: bool) -> Path:
-    """Checks that the folder may be used, without creating anything."""
+def _path_of(output_dir: str | None, resume: bool) -> Path:
     if output_dir is None:
         if resume:
             raise InputError("--resume needs the run's folder: add output_dir=RUN_DIR.")
@@ -30,10 +35,21 @@ def choose_folder(output_dir: str | None, resume: bool) -> Path:
     try:
         if path.exists() and not path.is_dir():
             raise InputError(f"output_dir {path} is a file. Choose a folder.")
-        names = (*_RUN_CONTENTS, *(f"{log}.jsonl" for log in LOGS))
-        held = [name for name in names if (path / name).exists()]
+        _contents(path)
     except OSError as error:
         raise InputError(f"Cannot use output_dir {path}: {error.strerror}. Choose another.") from None
+    return path
+
+
+def _contents(path: Path) -> list[str]:
+    names = (*_RUN_CONTENTS, *(f"{log}.jsonl" for log in LOGS))
+    return [name for name in names if (path / name).exists()]
+
+
+def choose_folder(output_dir: str | None, resume: bool) -> Path:
+    """Checks that the folder may be used, without creating anything."""
+    path = _path_of(output_dir, resume)
+    held = _contents(path)
     if held and not resume:
         raise InputError(
             f"{path} holds an earlier run ({', '.join(held[:3])}), which is never overwritten. "
@@ -50,26 +66,68 @@ def _stopped_before_step_one(path: Path) -> bool:
     return metrics.exists() and not metrics.stat().st_size and not any((path / n).exists() for n in _EXPORTS)
 
 
+@contextmanager
+def claiming(output_dir: str | None, resume: bool) -> Iterator[Path]:
+    """Locks the folder, and only then looks at it, so that what is seen stays true until the run ends.
+
+    A run that is refused before it has begun leaves nothing behind.
+    """
+    path = _path_of(output_dir, resume)
+    lock = FileLock(path / ".lock", timeout=0)
+    with writing(path):
+        created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {path}. Stop it, or choose another folder."
+            ) from None
+    try:
+        yield choose_folder(str(path), resume)
+    finally:
+        with suppress(OSError):
+            if not _contents(path) and not any(path.glob("*/checkpoints")):  # a stage's
+                shutil.rmtree(path / FROM_MEMORY, ignore_errors=True)
+                Path(lock.lock_file).unlink()
+                for folder in created:
+                    folder.rmdir()
+        lock.release()
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _vouches(path: Path) -> dict[str, Any] | None:
+    result = read_result(path)
+    is_healthy = result.get("status") in ("completed", "stopped") and result.get("exported_step") is not None
+    return result if is_healthy else None
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", timeout=0)
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise InputError(
-                    f"Another run is writing to {path}. Stop it, or choose another folder."
-                ) from None
 
     def rewind(self, log_sizes: dict[str, int]) -> None:
         """Cut the logs back to where a checkpoint saw them. The steps after it are about to be repeated."""
         with writing(self.path):
+            if _vouches(self.path / "result.json"):
+                (self.path / "result.json").replace(self.path / _EARLIER_RESULT)
             (self.path / "result.json").unlink(missing_ok=True)
             for log in LOGS:
                 with self._log(log).open("ab") as file:
                     file.truncate(min(file.tell(), log_sizes.get(log, 0)))
+
+    def healthy_result(self) -> dict[str, Any] | None:
+        """The result of the last ending, before a resume, that exported a healthy model."""
+        return _vouches(self.path / _EARLIER_RESULT)
 
     def log_sizes(self) -> dict[str, int]:
         sizes = {}
@@ -89,8 +147,17 @@ class RunFolder:
     def remove(self, name: str) -> None:
         shutil.rmtree(self.path / name, ignore_errors=True)
 
+    def write_progress(self, total_steps: int, seconds_left: float) -> None:
+        """For a report on a live run. It is worth no wait for the disk."""
+        progress = {"steps": total_steps, "ends_at": time.time() + seconds_left}
+        with writing(self.path / PROGRESS):
+            draft = draft_of(self.path / PROGRESS)
+            draft.write_text(json.dumps(progress | {"host": platform.node(), "pid": os.getpid()}))
+            draft.replace(self.path / PROGRESS)
+
     def close(self) -> None:
-        self._lock.release()
+        with suppress(OSError):
+            (self.path / PROGRESS).unlink()
 
     def _log(self, log: str) -> Path:
         return self.path / f"{log}.jsonl"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import LogConfig
+from rlhf.config.sharing import shareable
 from rlhf.core.errors import InputError, StorageError, first_line
-from rlhf.rewards.service import without_credentials
 
 
 def check_trackers(config: LogConfig) -> None:
@@ -78,7 +78,7 @@ class _WeightsAndBiases:
     def __init__(self, project: str, run_dir: Path, settings: dict[str, Any]) -> None:
         import wandb
 
-        name, settings = run_dir.resolve().name, _shareable(settings)
+        name, settings = run_dir.resolve().name, shareable(settings)
         try:
             self._run = wandb.init(project=project, name=name, dir=str(run_dir), config=settings)
         except wandb.Error as error:
@@ -94,13 +94,3 @@ class _WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
-
-
-def _shareable(settings: Any) -> Any:
-    """The settings are uploaded, and a reward service's address may hold a password."""
-    if isinstance(settings, dict):
-        return {key: _shareable(value) for key, value in settings.items()}
-    if isinstance(settings, list):
-        return [_shareable(value) for value in settings]
-    is_address = isinstance(settings, str) and settings.startswith(("http://", "https://"))
-    return without_credentials(settings) if is_address else settings

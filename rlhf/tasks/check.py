@@ -16,15 +16,16 @@ from rlhf.core.findings import Finding
 from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine
-from rlhf.engine.start import plain_engine
 from rlhf.guards.monitor import unfit_from_the_start
 from rlhf.loop.observer import Observer
 from rlhf.loop.schedule import total_steps
 from rlhf.models.batch import read_spans
 from rlhf.models.memory import GB, estimate_memory
 from rlhf.runs.folder import choose_folder
-from rlhf.tasks.rl.inputs import Inputs, read_inputs, require_disk
+from rlhf.runs.from_memory import on_disk_for_now
+from rlhf.tasks.rl.inputs import Inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
+from rlhf.tasks.stored_run import start_alone
 
 _JUNK_PAIRS = 32
 _EXAMPLES = 8
@@ -32,10 +33,12 @@ _UNCHECKED = "The reference, the reward and the time were not checked"
 
 
 def check(config: Config, observer: Observer) -> dict[str, Any]:
-    engine, corrections = plain_engine(config)
-    for note in corrections:
-        observer.note(note)
-    inputs = read_inputs(config, observer.note)
+    with on_disk_for_now(config) as readable:
+        return _check(readable, observer)
+
+
+def _check(config: Config, observer: Observer) -> dict[str, Any]:
+    inputs, engine = start_alone(config, observer.note)
     try:
         require_disk(inputs, choose_folder(config.output_dir, resume=False))
     except InputError as error:

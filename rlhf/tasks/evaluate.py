@@ -1,50 +1,51 @@
-"""Evaluates the actor that a finished run exported."""
+"""Evaluates what a run exported, or one of its checkpoints."""
 
-import json
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
-from rlhf.config import load_config
-from rlhf.core.errors import InputError
-from rlhf.engine.start import plain_engine
+from rlhf.config import Config
+from rlhf.config.yaml_file import Overrides, by_key
 from rlhf.judge.evaluation import Evaluator
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
-from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.runs.from_memory import on_disk_for_now
 from rlhf.tasks.rl.parts import load_parts
+from rlhf.tasks.stored_run import StoredRun, start_alone, whole_of
 
 
-def evaluate_run(run_dir: Path, overrides: list[str], answers: int, observer: Observer) -> dict[str, Any]:
-    if not (run_dir / "config.yaml").is_file() or not (run_dir / "actor").is_dir():
-        raise InputError(
-            f"{run_dir} holds no config.yaml and actor/. Give the folder of a run that has ended."
-        )
-    config = load_config(run_dir / "config.yaml", overrides)
-    config.data.whole_rows &= "whole_rows" in config.data.model_fields_set  # an older run had no such key
-    config.reference.model = config.reference.model or config.actor.model
-    config.actor.model, config.actor.lora_rank = str(run_dir / "actor"), 0
-    engine, notes = plain_engine(config)
-    for note in notes:
-        observer.note(note)
-    inputs = read_inputs(config, observer.note)
-    actor, sampler, reward, second = load_parts(inputs, engine, observer.note, trainable=False)
-    reward.seed(0)
+def evaluate_run(run: StoredRun, overrides: Overrides, answers: int, observer: Observer) -> dict[str, Any]:
+    """Data that the overrides name is used whole, unless they also give a share to hold out."""
+    changes = by_key(overrides)
+    data = changes.pop("data.held_out_path", changes.get("data.path"))
+    is_whole = data is not None and "data.held_out" not in changes
+    config = run.config(whole_of(data) | changes if is_whole else changes)
+    with on_disk_for_now(config) as readable:
+        evaluation = _evaluate(run, readable, answers, is_whole, observer)
+    return evaluation | {"data": config.data.model_dump()["path"] if is_whole else None}
+
+
+def _evaluate(
+    run: StoredRun, config: Config, answers: int, is_whole: bool, observer: Observer
+) -> dict[str, Any]:
+    inputs, engine = start_alone(config, observer.note)
     prompts = inputs.prompts
-    summary = Evaluator(sampler, [reward, *second], prompts, answers).evaluate(actor)
-    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(
-        actor, _exported_step(run_dir)
+    if is_whole:
+        prompts, answers = replace(prompts, held_out=prompts.train), max(answers, len(prompts.train))
+    actor, sampler, reward, second = load_parts(
+        inputs, engine, observer.note, trainable=run.has_checkpoint_to_load
     )
+    run.restore(actor)
+    model = f"step {run.step}" if run.has_checkpoint_to_load else config.actor.model
+    asked = min(answers, len(prompts.held_out or prompts.train))
+    observer.note(
+        f"Setting {model} against {config.reference.model}: {answers:,} answers to {asked:,} prompts"
+    )
+    reward.seed(0)
+    summary = Evaluator(sampler, [reward, *second], prompts, answers).evaluate(actor)
+    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
     return {
         "findings": [asdict(finding) for finding in verdict.findings],
         "warnings": [asdict(finding) for finding in verdict.warnings],
         **summary,
         "judge": verdict.reading,
     }
-
-
-def _exported_step(run_dir: Path) -> int:
-    try:
-        return int(json.loads((run_dir / "result.json").read_bytes())["exported_step"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return 0

@@ -1,11 +1,14 @@
 """A whole run of any task, from a config to a result."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rlhf.config import Config
 from rlhf.config.paths import anchored
 from rlhf.engine.base import Engine
+from rlhf.engine.ranks import Ranks
 from rlhf.engine.start import start_engine
 from rlhf.loop.observer import Observer
 from rlhf.loop.recorder import Recorder
@@ -13,29 +16,31 @@ from rlhf.loop.result import Result
 from rlhf.loop.running import run_to_the_end
 from rlhf.loop.trainer import Trainer
 from rlhf.runs.checkpoints import Checkpoints
-from rlhf.runs.folder import choose_folder
+from rlhf.runs.folder import FROM_MEMORY, claiming
+from rlhf.runs.from_memory import with_paths, written_out
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.preparation import prepare_rl
-
-
-def train(config: Config, *, resume: bool = False) -> Result:
-    """Train an actor, and return where it is and how the run ended.
-
-    Raises InputError for anything that the user has to fix. Progress goes to the `rlhf` logger.
-    """
-    return observed_run(config, resume, Observer())
 
 
 def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
     engine, notes = start_engine(config)
     for note in notes:
         observer.note(note)
-    folder = engine.ranks.on_main(lambda: choose_folder(config.output_dir, resume))
-    config = anchored(config, [Path.cwd()]).model_copy(update={"output_dir": str(folder.absolute())})
     try:
-        return run_to_the_end(assemble(config, engine, observer, folder, resume))
+        with claimed(config, resume, engine.ranks) as (config, folder):
+            return run_to_the_end(assemble(config, engine, observer, folder, resume))
     finally:
         gc.collect()  # hooks tie the models into cycles, and the caller's next run needs their memory
+
+
+@contextmanager
+def claimed(config: Config, resume: bool, ranks: Ranks) -> Iterator[tuple[Config, Path]]:
+    """The run's folder, locked, and its config with an absolute path for everything local or in memory."""
+    with ExitStack() as held:
+        folder = ranks.on_main(lambda: held.enter_context(claiming(config.output_dir, resume)))
+        paths = ranks.on_main(lambda: written_out(config, folder / FROM_MEMORY, resume))
+        config = anchored(with_paths(config, paths), [Path.cwd()])
+        yield config.model_copy(update={"output_dir": str(folder.absolute())}), folder
 
 
 def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, resume: bool) -> Trainer:
@@ -47,7 +52,8 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     if resume and not checkpoint:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
     task = prepare_rl(config, engine, folder, stored, observer.note)
-    origin.refuse_changes(stored, task.origin)
+    changed_data = engine.ranks.on_main(lambda: origin.changed_data(folder, task.config)) if stored else ""
+    origin.refuse_changes(stored, task.origin, changed_data)
     trainer = Trainer(task, checkpoints, Recorder(folder, task.config, engine.ranks, observer))
     trainer.start(checkpoint)
     return trainer

@@ -14,7 +14,6 @@ from rlhf.loop.observer import Observer
 from rlhf.models.kv_cache import KVCache
 from rlhf.reports.diagnose import diagnose
 from rlhf.tasks.audit import audit
-from rlhf.tasks.evaluate import evaluate_run
 from tests.helpers import (
     configure,
     decisions,
@@ -61,7 +60,7 @@ def test_train_eval_report_and_audit_agree_and_the_guarded_twin_keeps_a_gain(wor
     for folder, healthy in zip(twins, (True, False), strict=True):
         result, again = (
             json.loads((folder / "result.json").read_text()),
-            evaluate_run(folder, [], 32, Observer()),
+            rlhf.eval(folder, answers=32),
         )
         assert again["judge"]["actor"] == pytest.approx(result["evaluation"]["judge"]["actor"], abs=1e-4)
         models = (folder / "actor", world / "actor", world / "prompts.jsonl")
@@ -92,7 +91,7 @@ def test_the_export_is_the_furthest_sound_point_toward_the_last_weights(world, t
         result = finish(trainer.supervisor, None)
     assert "of the way from step 0 to step 8" in result.message and 0 < result.exported_step < 8
     assert result.evaluation["gain"] > 0.2
-    assert evaluate_run(tmp_path, [], 2, Observer())["findings"] == []
+    assert rlhf.eval(tmp_path, answers=2)["findings"] == []
 
 
 def test_a_spoiled_ema_is_left_out_with_a_warning(world, tmp_path):

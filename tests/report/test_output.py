@@ -85,8 +85,8 @@ def test_the_page_has_the_verdict_then_plots_events_and_answers(tmp_path):
     assert sorted(order, key=page.html.index) == order
     assert page.html.count("fill: none; stroke: var(--violet)") == page.tags.count("svg") == 6
     assert "▼ rollback" in page.text
-    assert "reference 40" in page.text
-    assert "floor 8" in page.text
+    assert "starting model 40" in page.text
+    assert "shortest allowed 8" in page.text
     assert not list(tmp_path.glob(".*"))
 
 

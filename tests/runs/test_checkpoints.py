@@ -160,12 +160,11 @@ def test_an_earlier_run_is_never_overwritten_but_a_lone_log_is_no_run(world, tmp
 
 
 def test_two_runs_cannot_share_a_folder(world, tmp_path):
-    def intrude(trainer, step):
-        if step == 3:
-            with pytest.raises(rlhf.InputError, match="Another run is writing"):
-                resume(world, tmp_path)
+    def intrude(row):
+        with pytest.raises(rlhf.InputError, match="Another run is writing"):
+            resume(world, tmp_path)
 
-    assert len(rows(train_with(configure(world, tmp_path, *SETTINGS), intrude).output_dir)) == 6
+    assert rlhf.train(configure(world, tmp_path), callbacks=[intrude]).steps == 3
 
 
 def test_a_run_without_its_checkpoints_is_not_started_over(world, tmp_path):

@@ -2,18 +2,20 @@
 
 import json
 import math
+from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlhf.config.goal import GoalConfig
+from rlhf.config.yaml_file import read_settings
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Event
 from rlhf.reports.diagnosis import Diagnosis
-from rlhf.reports.log import Ending, Log, LogFile, Row, Sample, number, numbers
+from rlhf.reports.live import read_live
+from rlhf.reports.log import Ending, Log, LogFile, Row, Rows, Sample, number, numbers
+from rlhf.reports.outcome import before_and_after, gain_of
 from rlhf.reports.run_findings import diagnose_run
 
 METRICS = "metrics.jsonl"
@@ -45,6 +47,8 @@ def diagnose_folder(folder: Path) -> Diagnosis:
         if isinstance(record.get("kind"), str) and isinstance(record.get("action"), str)
     ]
     reference = numbers(_document(folder / "reference.json", notes))
+    result, settings = _document(folder / "result.json", notes), _settings(folder / "config.yaml")
+    is_live = rows and not result
     log = Log(
         folder,
         "rlhf run",
@@ -52,13 +56,16 @@ def diagnose_folder(folder: Path) -> Diagnosis:
         samples=_samples(folder / "samples.jsonl"),
         events=events,
         reference={name: value for name, value in reference.items() if math.isfinite(value)},
-        ending=_ending(_document(folder / "result.json", notes)),
+        ending=_ending(result),
         guarded=(folder / "events.jsonl").is_file() or (folder / "reference.json").is_file(),
-        kl_target=number(_setting(folder / "config.yaml", "kl", "target")),
-        goal=_goal(folder / "config.yaml"),
+        evaluation=_evaluation(result, notes),
+        settings=settings,
+        live=read_live(folder, rows[-1].step, rows[-1].values.get("reward")) if is_live else None,
+        kl_target=number(_section(settings, "kl").get("target")),
+        goal=_goal(settings),
         notes=notes,
     )
-    if log.guarded and log.ending is None:
+    if log.guarded and log.ending is None and log.live is None:
         log.notes.append("There is no result.json: the run is still going, or was killed.")
     return diagnose_run(log)
 
@@ -72,10 +79,9 @@ def diagnose_metrics(file: LogFile) -> Diagnosis | None:
     return diagnose_run(Log(file.path, "rlhf metrics", _rows(file.path, notes), notes=notes))
 
 
-def _rows(path: Path, notes: list[str]) -> list[Row]:
-    rows = [Row(record.pop("step"), numbers(record)) for record in _records(path, notes, required=True)]
-    is_foreign = all(OWN_COLUMNS.isdisjoint(row.values) for row in rows)
-    if rows and is_foreign and not (path.parent / "config.yaml").is_file():
+def _rows(path: Path, notes: list[str]) -> Rows:
+    rows = Rows(Row(record.pop("step"), numbers(record)) for record in _records(path, notes, required=True))
+    if rows and OWN_COLUMNS.isdisjoint(rows.names) and not (path.parent / "config.yaml").is_file():
         raise InputError(f"{path} has no figures for any of {', '.join(sorted(OWN_COLUMNS))}.")
     return rows
 
@@ -83,7 +89,7 @@ def _rows(path: Path, notes: list[str]) -> list[Row]:
 def _records(path: Path, notes: list[str], *, required: bool = False) -> Iterator[Record]:
     if not path.is_file():
         return
-    read, damaged = 0, []
+    read, damaged = 0, array("q")
     for line_number, line in enumerate(LogFile(path).lines(), 1):
         if (record := _record(line)) is not None:
             read += 1
@@ -111,7 +117,7 @@ def _document(path: Path, notes: list[str]) -> Record:
         return {}
     try:
         document = json.loads("".join(LogFile(path).lines()))
-    except ValueError:
+    except (ValueError, RecursionError):
         document = None
     if isinstance(document, dict):
         return document
@@ -126,16 +132,31 @@ def _ending(result: Record) -> Ending | None:
     return Ending(result["status"], str(result.get("message") or ""), step if isinstance(step, int) else None)
 
 
-def _setting(path: Path, section: str, key: str) -> Any:
-    try:
-        return yaml.safe_load(path.read_bytes())[section][key]
-    except (OSError, yaml.YAMLError, LookupError, TypeError):
+def _evaluation(result: Record, notes: list[str]) -> Record | None:
+    if not (evaluation := result.get("evaluation")):
         return None
-
-
-def _goal(path: Path) -> GoalConfig:
     try:
-        return GoalConfig(**{key: _setting(path, "goal", key) for key in GoalConfig.model_fields})
+        before_and_after(evaluation), gain_of(evaluation)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        notes.append("The evaluation in result.json is not whole, and was left out.")
+        return None
+    return dict(evaluation)
+
+
+def _settings(path: Path) -> Record:
+    try:
+        return read_settings(path)
+    except InputError:
+        return {}
+
+
+def _section(settings: Record, name: str) -> Record:
+    return section if isinstance(section := settings.get(name), dict) else {}
+
+
+def _goal(settings: Record) -> GoalConfig:
+    try:
+        return GoalConfig.model_validate(_section(settings, "goal"))
     except ValueError:
         return GoalConfig()
 

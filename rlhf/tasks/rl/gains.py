@@ -5,6 +5,7 @@ from typing import Any
 
 from rlhf.guards.health import Figure
 from rlhf.loop.task import Evaluation
+from rlhf.reports.outcome import gain_statement
 
 
 def as_evaluation(report: dict[str, Any]) -> Evaluation:
@@ -16,7 +17,7 @@ def as_evaluation(report: dict[str, Any]) -> Evaluation:
         row,
         score=report["actor"]["reward"],
         gain=_gain(report),
-        statement=_statement(report),
+        statement=gain_statement(report),
         second_gain=second and _gain(second),
         second_error=second and second["error"],
     )
@@ -27,12 +28,3 @@ def _gain(report: dict[str, Any]) -> Figure | None:
     name = "gain" if math.isfinite(report["gain"]) else "raw_gain"
     low, high = report[f"{name}_interval"]
     return Figure(report[name], (high - low) / 3.92) if report["answers"] else None
-
-
-def _statement(report: dict[str, Any]) -> str:
-    if not report["answers"]:
-        return "It learned nothing that can be measured: the reward scored none of the held-out answers."
-    prompts = "held-out" if report["held_out"] else "training"
-    name, unit = ("gain", "σ") if math.isfinite(report["gain"]) else ("raw_gain", " points")
-    low, high = report[f"{name}_interval"]
-    return f"Gain on {prompts} prompts: {report[name]:+.2f}{unit} (95%: {low:+.2f} to {high:+.2f})."

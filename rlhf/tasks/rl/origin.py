@@ -1,14 +1,18 @@
 """What a run started from. Its checkpoints mean nothing on anything else."""
 
+from pathlib import Path
 from typing import Any
 
 from rlhf.config import Config
+from rlhf.config.differences import differences
+from rlhf.config.yaml_file import read_settings
 from rlhf.core.errors import InputError
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Learner, Placed
 from rlhf.tasks.rl.parts import Parts
 
-_UNRECORDED = {
+_WEIGHTS = "the weights of"
+_UNRECORDED: dict[str, Any] = {
     "algorithm": "ppo",
     "task": "rl",
     "data.whole_rows": False,
@@ -65,16 +69,42 @@ def of_contents(prompts: PromptSet, parts: Parts, learners: dict[str, Learner]) 
     models: dict[str, Placed] = {"actor.model": parts.actor, "reference.model": parts.sampler.reference}
     models |= {f"reward model {number}": model for number, model in enumerate(parts.reward.models, 1)}
     models |= {f"{name}.model": learner for name, learner in learners.items()}  # a critic may copy those
+    return {"the prompts (data)": prompts.fingerprint, **of_weights(models)}
+
+
+def of_weights(models: dict[str, Placed]) -> dict[str, Any]:
     prints = {name: model.module.fingerprint for name, model in models.items()}
-    weights = {f"the weights of {name} (as {found.dtype})": found.crc32 for name, found in prints.items()}
-    return {"the prompts (data)": prompts.fingerprint, **weights}
+    return {f"{_WEIGHTS} {name} (as {found.dtype})": found.crc32 for name, found in prints.items()}
 
 
-def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
+def changed_data(folder: Path, config: Config) -> str:
+    """Which data settings are not those in the run's config.yaml, in words."""
+    try:
+        before = read_settings(folder / "config.yaml")["data"]
+    except (InputError, KeyError):
+        return ""
+    now = config.data.model_dump(include=set(before))
+    return _changes({"data": before}, {"data": now})
+
+
+def refuse_changes(saved: dict[str, Any], now: dict[str, Any], changed_data: str = "") -> None:
+    """A name that starts with "the" is of a digest, which would tell the user nothing."""
     saved = saved and _UNRECORDED | saved
     for name, value in now.items():
-        if saved.get(name, value) != value:
-            raise InputError(
-                f"Cannot resume: {name} changed from {saved[name]!r} to {value!r}. "
-                "Put it back, or start a new run in another output_dir."
-            )
+        if saved.get(name, value) == value:
+            continue
+        if name.startswith(_WEIGHTS):
+            what = f"{name.partition(' (as ')[0]} changed, though its path is the same"
+        elif name.startswith("the "):
+            what = f"{name} changed, as {changed_data or 'the rows at data.path are not the same'}"
+        elif name == "reward" and len(saved[name]) == len(value) == 1:
+            what = _changes({name: saved[name][0]}, {name: value[0]})
+        else:
+            label = "reward.sum" if name == "reward" else name
+            what = _changes({label: saved[name]}, {label: value})
+        raise InputError(f"Cannot resume: {what}. Put it back, or start a new run in another output_dir.")
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = differences([before, now]).items()
+    return ", and ".join(f"{key} changed from {old!r} to {new!r}" for key, (old, new) in changed)

@@ -1,7 +1,7 @@
 """`rlhf demo`: one tiny actor trained twice, shown side by side."""
 
 import json
-from contextlib import closing
+from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlhf.cli.status import quieten_libraries
+from rlhf.api.watching import watched
 from rlhf.config import with_overrides
 from rlhf.core.errors import InputError
-from rlhf.display.progress import TerminalObserver
 from rlhf.display.tables import quote
+from rlhf.loop.observer import Observer
 from rlhf.loop.result import Result
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.storage import writing
@@ -27,28 +27,36 @@ _BAR_WIDTH = 22
 _RUNS = {"unguarded": world.UNGUARDED, "guarded": world.GUARDED}
 
 
-def run_demo(output_dir: Path | None, seed: int) -> int:
-    quieten_libraries()
-    console = Console()
-    folder = choose_folder(str(output_dir) if output_dir else None, resume=False)
+def demo(
+    output_dir: str | PathLike[str] | None = None, *, seed: int = 0, progress: bool | None = None
+) -> list[Result]:
+    """Reproduce the collapse offline on a tiny model. Returns the unguarded run, then the guarded one."""
+    return watched(lambda observer: run_demo(output_dir, seed, observer), print_demo, progress)
+
+
+def run_demo(output_dir: str | PathLike[str] | None, seed: int, observer: Observer) -> list[Result]:
+    folder = choose_folder(str(Path(output_dir)) if output_dir else None, resume=False)
     if any((folder / name).exists() for name in ("models", *_RUNS)):
         raise InputError(f"{folder} holds an earlier demo. Choose another --output-dir.")
-    console.print("Building a tiny OPT, and a reward model whose scores are offset by −11.5")
+    observer.note("Building a tiny OPT, and a reward model whose scores are offset by −11.5")
     with writing(folder):
         world.build_world(folder / "models", seed)
     results = []
     for name, overrides in _RUNS.items():
         config = with_overrides(world.settings(folder / "models", folder / name, seed), overrides)
-        with closing(TerminalObserver(console)) as observer:
-            results.append(observed_run(config, False, observer))
+        results.append(observed_run(config, False, observer))
         if results[-1].status == "interrupted":
-            return results[-1].exit_code
-    console.print(_lengths(results), _answers(results))
-    for name, result in zip(_RUNS, results, strict=True):
+            break
+    return results
+
+
+def print_demo(results: list[Result], console: Console) -> None:
+    if results[-1].status != "interrupted":
+        console.print(_lengths(results), _answers(results))
+    for name, result in zip(_RUNS, results, strict=False):
         console.print(
             Text(f"{name}: {result.status}; see {result.output_dir / 'report.html'}"), soft_wrap=True
         )
-    return results[-1].exit_code
 
 
 def _rows(result: Result, log: str) -> list[dict[str, Any]]:

@@ -1,0 +1,18 @@
+"""Settings fit to be shown or uploaded: a reward service's address may hold a password."""
+
+import re
+from typing import Any
+
+
+def without_credentials(url: str) -> str:
+    """The address with no user, password or query string."""
+    return re.split("[?#]", re.sub("//.*@", "//", url))[0]
+
+
+def shareable(settings: Any) -> Any:
+    if isinstance(settings, dict):
+        return {key: shareable(value) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return [shareable(value) for value in settings]
+    is_address = isinstance(settings, str) and settings.startswith(("http://", "https://"))
+    return without_credentials(settings) if is_address else settings

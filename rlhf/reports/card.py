@@ -1,0 +1,64 @@
+"""The model card of an export: the verdict, the figures and the settings."""
+
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from rlhf.config.sharing import shareable
+from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
+
+_OF_THE_MACHINE = ("output_dir", "log", "checkpoint")
+
+
+def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> str:
+    base = settings["actor"]["model"]
+    heading = {
+        "library_name": "peft" if export["adapter"] else "transformers",
+        "pipeline_tag": "text-generation",
+    }
+    if not PurePath(base).is_absolute():
+        heading["base_model"] = base.partition("@")[0]
+    kept = {key: value for key, value in shareable(settings).items() if key not in _OF_THE_MACHINE}
+    what = "The LoRA adapter's weights" if export["adapter"] else "The weights"
+    rounded = " They were judged before being rounded to that type." * (export["dtype"] != "fp32")
+    parts = [
+        f"---\n{yaml.safe_dump(heading | {'tags': ['guarded-rlhf']}, sort_keys=False)}---",
+        f"# {name}",
+        f"{what} of step {export['step']} of a run of guarded-rlhf, in {export['dtype']}.{rounded}",
+        "## Verdict",
+        *_verdict(export),
+        "The judge reads the form of the answers against the starting model's. It does not check that they "
+        "are true or safe.",
+        "## Settings",
+        f"```yaml\n{yaml.safe_dump(_without_folders(kept), sort_keys=False, allow_unicode=True)}```",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _verdict(export: dict[str, Any]) -> list[str]:
+    parts = ["**Degenerate. Do not use this model.**" if export["findings"] else "**Healthy.**"]
+    parts += [f"- {finding['kind']}: {finding['message']}" for finding in export["findings"]]
+    if evaluation := export["evaluation"]:
+        parts += [gain_statement(evaluation)] if "gain" in evaluation else []
+        parts.append(_table(before_and_after(evaluation)))
+    elif export["judge"]:
+        parts.append(
+            _table(Figures(["Its gain was not measured", "Before", "After"], readings(export["judge"])))
+        )
+    return parts
+
+
+def _table(figures: Figures) -> str:
+    rows = [figures.columns, ["---"] * len(figures.columns), *figures.rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _without_folders(settings: Any) -> Any:
+    """A card is published, and a local path holds its owner's name."""
+    if isinstance(settings, dict):
+        return {key: _without_folders(value) for key, value in settings.items() if value is not None}
+    if isinstance(settings, list):
+        return [_without_folders(value) for value in settings]
+    is_path = isinstance(settings, str) and PurePath(settings).is_absolute()
+    return PurePath(settings).name if is_path else settings

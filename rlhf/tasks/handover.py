@@ -1,0 +1,98 @@
+"""`rlhf export`: a run's model, or one of its checkpoints, as a folder to publish or to serve."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from rlhf.config import Config
+from rlhf.config.yaml_file import Overrides, by_key
+from rlhf.core.errors import InputError
+from rlhf.engine.base import Learner
+from rlhf.engine.start import DTYPES
+from rlhf.judge.judge import Judge
+from rlhf.loop.observer import Observer
+from rlhf.reports.card import model_card
+from rlhf.runs.export import export
+from rlhf.runs.storage import replacing_folder
+from rlhf.tasks.rl.parts import load_sampler
+from rlhf.tasks.stored_run import StoredRun, start_alone
+
+
+def hand_over(
+    run: StoredRun, folder: Path, adapter: bool, dtype: str, overrides: Overrides, observer: Observer
+) -> dict[str, Any]:
+    """Returns the verdict that the model card gives. A checkpoint is judged for it now."""
+    folder, config = folder.expanduser().absolute(), run.config(by_key(overrides))
+    if dtype not in DTYPES:
+        raise InputError(f"dtype is one of {', '.join(DTYPES)}, not {dtype!r}.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder, and is never overwritten. Choose another.")
+    if adapter and not run.settings["actor"].get("lora_rank"):
+        raise InputError(f"{run.path} trained every weight, so it has no adapter. Leave --adapter out.")
+    if adapter:
+        raise InputError(f"{run.path} has stored no adapter. Leave --adapter out.")
+    with replacing_folder(folder) as draft:
+        if run.has_checkpoint_to_load:
+            outcome = _write_checkpoint(run, config, draft, adapter, observer)
+        else:
+            outcome = _copy_export(run, draft, adapter)
+        if dtype != "fp32":
+            _convert(draft, DTYPES[dtype])
+        outcome |= {"path": str(folder), "step": run.shown_step, "adapter": adapter, "dtype": dtype}
+        (draft / "README.md").write_text(model_card(folder.name, run.settings, outcome), encoding="utf-8")
+    return outcome
+
+
+def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
+    source = run.path / ("adapter" if adapter else "actor")
+    if not run.result.get("exported_step") and run.result.get("exported_step") != 0:
+        raise InputError(
+            f"{run.path} has not ended, so its actor/ has no verdict. Give --step, or let it end."
+        )
+    if not source.is_dir():
+        raise InputError(
+            f"{run.path} is from before adapters were kept. Give --step {run.shown_step} as well."
+        )
+    shutil.copytree(source, draft, dirs_exist_ok=True)
+    findings = []
+    if run.result["status"] == "degenerate" and not (run.path / "actor_degenerate").is_dir():
+        findings = [{"kind": "degenerate", "step": run.shown_step, "message": run.result["message"]}]
+    evaluation = run.result.get("evaluation") or {}
+    return {"findings": findings, "evaluation": evaluation or None, "judge": evaluation.get("judge")}
+
+
+def _write_checkpoint(
+    run: StoredRun, config: Config, draft: Path, adapter: bool, observer: Observer
+) -> dict[str, Any]:
+    inputs, engine = start_alone(config, observer.note)
+    actor, sampler = load_sampler(inputs, engine, observer.note, trainable=True)
+    run.restore(actor)
+    observer.note(f"Judging step {run.step} on held-out prompts")
+    prompts = inputs.prompts
+    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
+    export(cast(Learner, actor), sampler.vocabulary, draft, engine.ranks)
+    findings = [asdict(finding) for finding in verdict.findings]
+    return {"findings": findings, "evaluation": None, "judge": verdict.reading}
+
+
+def _convert(folder: Path, dtype: torch.dtype) -> None:
+    name, size = str(dtype).removeprefix("torch."), 0
+    for path in folder.glob("*.safetensors"):
+        tensors = load_file(path)
+        for key, exact in tensors.items():
+            tensors[key] = exact.to(dtype) if exact.is_floating_point() else exact.clone()
+            if not tensors[key].isfinite().equal(exact.isfinite()):
+                raise InputError(f"{key} has values too large for {name}. Export it as bf16 or fp32.")
+            size += tensors[key].nbytes
+        path.unlink()  # it is still mapped
+        save_file(tensors, path, metadata={"format": "pt"})
+    for path in (*folder.glob("config.json"), *folder.glob("*.safetensors.index.json")):
+        document = json.loads(path.read_bytes())
+        for part in (document, document.get("text_config", {}), document.get("metadata", {})):
+            part |= {key: value for key, value in (("dtype", name), ("total_size", size)) if key in part}
+        path.write_text(json.dumps(document, indent=2))
