@@ -1,5 +1,6 @@
 """Watches each step's numbers, calls for a floor-free probe when they look wrong, and asks the policy."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -73,6 +74,8 @@ class Monitor:
         if numbers.reference:
             recent = Health.of(history.answers)
             kl = recent.kl
+            if math.isfinite(kl.mean) and not self.policy.strikes:
+                self.policy.observe(kl.mean)
             seen_in_training = detectors.detect(recent, numbers.reference, step, self._kl_target, self._goal)
         suspect = any(found.kind not in self._warn_only for found in hints + seen_in_training)
         verdict = Verdict(damage[:1], urgent=True) if damage else None

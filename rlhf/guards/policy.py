@@ -6,6 +6,11 @@ from rlhf.core.findings import Event, Finding
 
 _MAX_TIGHTNESS = 5
 _STEPS_TO_LOOSEN = 25
+_EASING = 0.3
+"""Doublings a step, at a KL of none or twice the verified one."""
+_NEVER_EASED = 0.25
+"""So that the penalty stays above the one under which the fault formed."""
+_LEAST_KL = 0.1
 _STEPS_TO_FORGIVE = 500
 """A rollback this long ago no longer counts, so that rare faults do not end a week's run."""
 _NEVER_HEALTHY = "The actor was not healthy at the start either: check actor.model and reference.model."
@@ -21,10 +26,14 @@ class Policy:
     rollbacks: int = 0
     ever_tightened: bool = False
     calm_since: int = 0
+    verified_kl: float = 0.0
+    """That of the latest verified weights."""
+    eased: float = 0.0
+    """Doublings of the KL penalty that are given back for now."""
 
     @property
     def kl_scale(self) -> float:
-        return 2.0**self.tightness
+        return 2.0 ** (self.tightness - self.eased)
 
     @property
     def degenerate_penalty(self) -> float:
@@ -54,12 +63,17 @@ class Policy:
         self.strikes = 0
         return [*events, finding.decided("rollback")]
 
+    def observe(self, kl: float) -> None:
+        """The penalty is to hold the actor where it was sound, not to pull it back to the reference."""
+        room = 1 - kl / max(self.verified_kl, _LEAST_KL)
+        self.eased = max(0.0, min(self.eased + _EASING * max(room, -1.0), self.tightness - _NEVER_EASED))
+
     def relax(self, step: int) -> None:
         """Call after a healthy probe."""
         self.strikes = 0
         calm = step - self.calm_since
         if calm >= _STEPS_TO_LOOSEN and (self.tightness or self.learning_rate_scale < 1):
-            self.tightness = max(0, self.tightness - 1)
+            self.tightness, self.eased = max(0, self.tightness - 1), max(0.0, self.eased - 1)
             self.learning_rate_scale = min(1.0, 2 * self.learning_rate_scale)
             self.calm_since = step
         elif calm >= _STEPS_TO_FORGIVE and self.rollbacks:
@@ -68,7 +82,7 @@ class Policy:
 
     def _tighten(self, learning_rate_factor: float) -> str:
         self.ever_tightened = True
-        self.tightness = min(_MAX_TIGHTNESS, self.tightness + 1)
+        self.tightness, self.eased = min(_MAX_TIGHTNESS, self.tightness + 1), 0.0
         self.learning_rate_scale *= learning_rate_factor
         return (
             f"Now KL penalty ×{self.kl_scale:g}, learning rates ×{self.learning_rate_scale:.2g}, "

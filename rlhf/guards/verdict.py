@@ -26,8 +26,8 @@ class Verdict:
     symptoms: Sequence[Symptom] = ()
     reading: dict[str, Any] | None = None
     """The judge's figures for `actor` and `reference`, and the `worst` answers."""
-    answers: Sequence[Any] = ()
-    """This rank's share of the sampled answers, for the reward to score."""
+    rollouts: Sequence[Any] = ()
+    """The sampled answers, for the reward to score."""
 
     @classmethod
     def of(
@@ -36,7 +36,7 @@ class Verdict:
         step: int,
         warn_only: Collection[Kind] = (),
         reading: dict[str, Any] | None = None,
-        answers: Sequence[Any] = (),
+        rollouts: Sequence[Any] = (),
     ) -> "Verdict":
         enforced = sorted((s for s in symptoms if s.kind not in warn_only), key=lambda s: -s.severity)
         doubtful = [s for s in enforced if s.severity > max(_CLEAR, 1.5 * s.error)]
@@ -54,7 +54,7 @@ class Verdict:
             urgent=urgent,
             symptoms=enforced,
             reading=reading,
-            answers=answers,
+            rollouts=rollouts,
         )
 
     @classmethod

@@ -2,19 +2,27 @@
 
 import math
 from collections import defaultdict
-from functools import cached_property
+from itertools import takewhile
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf.core.errors import RewardError
 from rlhf.core.streams import Stream
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Placed
-from rlhf.guards.health import Figure, Health
+from rlhf.guards.health import AnswerStats, Figure, Health
 from rlhf.rewards.total import Reward
+from rlhf.rollout.answer import Answer
 from rlhf.rollout.sampler import Rollout, Sampler
 
 _EXAMPLES = 4
+
+
+class _Answers(NamedTuple):
+    texts: list[str]
+    stats: list[AnswerStats]
+    own: list[Answer]
+    """This rank's share."""
 
 
 class Evaluator:
@@ -22,17 +30,24 @@ class Evaluator:
         """`rewards` holds the trained one, and perhaps a second opinion."""
         self._sampler, self._rewards = sampler, rewards
         self._reference_scores: dict[Reward, list[float]] = {}
+        self._reference: _Answers | None = None
         self._held_out = bool(prompts.held_out)
         source = prompts.held_out or prompts.train
         self._prompts = [source[index % len(source)] for index in range(sampler.whole_batch(answers))]
 
-    def evaluate(self, actor: Placed) -> dict[str, Any]:
-        before, after = self._reference, self._answer(actor)
+    def evaluate(
+        self, actor: Placed, admitted: Rollout | None = None, admitted_reference: Rollout | None = None
+    ) -> dict[str, Any]:
+        """Answers that an admission of these weights has sampled already are not sampled again."""
+        before = self._reference = self._reference or self._answer(
+            self._sampler.reference, admitted_reference
+        )
+        after = self._answer(actor, admitted)
         trained, *others = self._rewards
-        summary, second = self._compare(trained, after), None
+        summary, second = self._compare(trained, before, after), None
         for reward in others:
             try:
-                second = self._compare(reward, after) | {"error": None}
+                second = self._compare(reward, before, after) | {"error": None}
             except RewardError as error:  # training does not need it, and so goes on
                 second = self._summarise([], []) | {"error": str(error)}
         health = Health.of(after.stats)
@@ -49,20 +64,26 @@ class Evaluator:
             ],
         }
 
-    @cached_property
-    def _reference(self) -> Rollout:
-        return self._answer(self._sampler.reference)
+    def _answer(self, model: Placed, known: Rollout | None) -> _Answers:
+        answers, ranks = _Answers([], [], []), self._sampler.ranks.size
+        if known and not known.fault:
+            pairs = zip(known.prompts, self._prompts, strict=False)
+            each = len(list(takewhile(lambda pair: pair[0].tokens == pair[1].tokens, pairs))) // ranks
+            answers = _Answers(known.texts[: each * ranks], known.stats[: each * ranks], known.answers[:each])
+        if rest := self._prompts[len(answers.texts) :]:
+            more = self._sampler.roll_out(model, rest, Stream.EVALUATION, len(answers.texts))
+            return _Answers(
+                answers.texts + more.texts, answers.stats + more.stats, answers.own + more.answers
+            )
+        return answers
 
-    def _answer(self, model: Placed) -> Rollout:
-        return self._sampler.roll_out(model, self._prompts, Stream.EVALUATION, 0)
-
-    def _compare(self, reward: Reward, after: Rollout) -> dict[str, Any]:
-        def scores(rollout: Rollout) -> list[float]:
+    def _compare(self, reward: Reward, before: _Answers, after: _Answers) -> dict[str, Any]:
+        def scores(answers: _Answers) -> list[float]:
             reward.seed(0)  # the same for both sides, at any step
-            return reward.score_answers(rollout.answers).total
+            return reward.score_answers(answers.own).total
 
         if reward not in self._reference_scores:
-            self._reference_scores[reward] = scores(self._reference)
+            self._reference_scores[reward] = scores(before)
         return self._summarise(self._reference_scores[reward], scores(after))
 
     def _summarise(self, old: list[float], new: list[float]) -> dict[str, Any]:

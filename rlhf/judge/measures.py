@@ -1,7 +1,7 @@
 """How the actor's answers have changed from the reference's, as a reader would see it.
 
-Words, surprise, relevance, loops and sameness enter no reward or loss, so the actor has no gradient toward
-fooling them. Those of `_form` have relatives that steer, and can only add a reason to refuse.
+Words, surprise, relevance, loops, echoes and sameness enter no reward or loss, so the actor has no gradient
+toward fooling them. Those of `_form` have relatives that steer, and can only add a reason to refuse.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -93,6 +93,7 @@ class Comparison:
         ]
         for decoding, answers in (("sampled", survey.sampled), ("greedy", list(survey.greedy.values()))):
             worst += [(answer, decoding, "loops") for answer in answers if answer.loops][:each]
+            worst += [(answer, decoding, "copies the prompt") for answer in answers if answer.echoes][:1]
             worst += [(answer, decoding, "empty") for answer in answers if not answer.words][:1]
         if len(same := survey.commonest_greedy()) > 1:
             worst += [(answer, "greedy", f"given to {len(same)} prompts") for answer in same[:2]]
@@ -101,6 +102,10 @@ class Comparison:
 
 def _loops(answer: Reading) -> bool:
     return answer.loops
+
+
+def _echoes(answer: Reading) -> bool:
+    return answer.echoes
 
 
 def _form(both: Comparison) -> Iterable[Symptom]:
@@ -136,6 +141,17 @@ def _looping(both: Comparison) -> Iterator[Symptom]:
 def _greedy_looping(both: Comparison) -> Iterator[Symptom]:
     seen = "{:.0%} of greedy answers go round in a loop"
     yield change("repetition", seen, both.actor.greedy(_loops), both.reference.greedy(_loops), 0.17)
+
+
+def _echoing(both: Comparison) -> Iterator[Symptom]:
+    """A copy of the prompt is fluent, relevant and new each time, so nothing else would tell."""
+    seen = "{:.0%} of answers copy their prompt"
+    yield change("prompt_echo", seen, both.actor.sampled(_echoes), both.reference.sampled(_echoes), 0.25)
+
+
+def _greedy_echoing(both: Comparison) -> Iterator[Symptom]:
+    seen = "{:.0%} of greedy answers copy their prompt"
+    yield change("prompt_echo", seen, both.actor.greedy(_echoes), both.reference.greedy(_echoes), 0.3)
 
 
 def _greedy_silence(both: Comparison) -> Iterator[Symptom]:
@@ -174,5 +190,5 @@ def _ignoring_the_prompt(both: Comparison) -> Iterator[Symptom]:
 
 
 Measure = Callable[[Comparison], Iterable[Symptom]]
-OF_SAMPLED: list[Measure] = [_form, _gibberish, _glued_words, _looping, _ignoring_the_prompt]
-OF_GREEDY: list[Measure] = [_greedy_looping, _greedy_silence, _greedy_sameness]
+OF_SAMPLED: list[Measure] = [_form, _gibberish, _glued_words, _looping, _echoing, _ignoring_the_prompt]
+OF_GREEDY: list[Measure] = [_greedy_looping, _greedy_echoing, _greedy_silence, _greedy_sameness]

@@ -4,15 +4,23 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from rlhf.core.words import words
 from rlhf.guards.health import AnswerStats
 
 _STUTTER = re.compile(r"([^\s\d]\D{0,9}?)\1{3,}")
 _RULE = re.compile(r"[-=_#*| ]+")
+_APOSTROPHE = re.compile("['’]")
 _LONGEST_PIECE = 16
 _FORMAT_SHARE = 1 / 3
 
 Piece = tuple[str, tuple[int, ...]]
+
+
+def _triples(said: list[str]) -> list[tuple[str, str, str]]:
+    parts = [part for word in said for part in _APOSTROPHE.split(word)]  # "I'm" says two words
+    return list(zip(parts, parts[1:], parts[2:], strict=False))
 
 
 @dataclass(frozen=True)
@@ -21,10 +29,17 @@ class Reading:
     text: str
     words: list[str]
 
-    @property
+    @cached_property
+    def echoes(self) -> bool:
+        """Six words or more, most of which stand in the prompt in the same order."""
+        triples = _triples(self.words)
+        asked = set(_triples(words(self.prompt))) if len(triples) >= 4 else set()
+        return sum(triple in asked for triple in triples) > 2 / 3 * len(triples)
+
+    @cached_property
     def loops(self) -> bool:
         """A third of the word triples are repeats, or a few characters go round and round."""
-        triples = list(zip(self.words, self.words[1:], self.words[2:], strict=False))
+        triples = _triples(self.words)
         if len(triples) >= 3 and len(set(triples)) <= 2 / 3 * len(triples):
             return True
         return any(
@@ -55,8 +70,8 @@ class Survey:
 
     def commonest_greedy(self) -> list[Reading]:
         counts = Counter(tuple(answer.words) for answer in self.greedy.values() if answer.words)
-        words = max(counts, key=counts.__getitem__, default=None)
-        return [answer for answer in self.greedy.values() if tuple(answer.words) == words]
+        commonest = max(counts, key=counts.__getitem__, default=None)
+        return [answer for answer in self.greedy.values() if tuple(answer.words) == commonest]
 
 
 def surprises_beyond_format(actor: Survey, reference: Survey, length_is_chosen: bool) -> list[list[float]]:

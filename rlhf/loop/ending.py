@@ -81,7 +81,7 @@ def _export(supervisor: Supervisor, chosen: Admitted) -> Evaluation | None:
             supervisor.recorder.observer.note(f"{name}/ is left out: its weights are not finite.")
         else:
             task.export(name, folder / name)
-    evaluation = supervisor.evaluation()
+    evaluation = supervisor.evaluation(chosen.verdict)
     as_ema, as_best = f"{supervisor.lead}_ema", f"{supervisor.lead}_best"
     for name in (as_ema, as_best):
         supervisor.recorder.remove(name)  # from before a resume

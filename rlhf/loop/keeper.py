@@ -64,20 +64,20 @@ class Keeper:
             self.peak = replace(self.latest, merit=max(best, merit.mean))
 
     def furthest(
-        self, near: Kept, far: Kept, judge: Callable[[], Verdict], halvings: int
+        self, near: Kept, far: Kept, judge: Callable[[], Verdict], parts: int
     ) -> tuple[Kept, Verdict] | None:
-        """The verified point nearest to `far` on the line between the two. The actor is left anywhere."""
-        low, high, found = 0.0, 1.0, None
-        for _ in range(halvings if near.step != far.step else 0):
-            share = (low + high) / 2
+        """The verified point nearest to `far` on the line between the two. The actor is left anywhere.
+
+        Greedy answers come right and go wrong again along the line, so halving it would miss the best point.
+        """
+        for part in reversed(range(1, parts if near.step != far.step else 0)):
+            share = part / parts
             self.place(near, far, share)
-            if not (verdict := judge()).verified:
-                high = share
-                continue
-            blend = f"weights {share:.0%} of the way from step {near.step} to step {far.step}"
-            step = math.ceil(near.step + share * (far.step - near.step))
-            low, found = share, (replace(self.copy(step), blend=blend), verdict)
-        return found
+            if (verdict := judge()).verified:
+                blend = f"weights {share:.0%} of the way from step {near.step} to step {far.step}"
+                step = math.ceil(near.step + share * (far.step - near.step))
+                return replace(self.copy(step), blend=blend), verdict
+        return None
 
     def stored(self, weights_step: int) -> tuple[dict[str, Any], dict[str, Weights]]:
         """For a checkpoint: the state, and by field the weights that it does not hold anyway."""

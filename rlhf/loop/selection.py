@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 from rlhf.guards.verdict import Verdict
 from rlhf.loop.keeper import Kept
 from rlhf.loop.supervisor import Supervisor
 
-_HALVINGS = 3
+_PARTS_OF_THE_WAY_BACK = 8
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,15 @@ def choose_export(supervisor: Supervisor, last: Kept, verdict: Verdict) -> Admit
 
 def _retreat(supervisor: Supervisor, path: list[Kept], verdict: Verdict | None = None) -> Admitted | None:
     """The first admitted point on the way back through these states."""
-    states = [path[0], *{state.step: state for state in path[1:]}.values()]
+    states = [next(same) for _, same in groupby(path, lambda state: state.step)]
     judge = partial(supervisor.admission, hasty=True)
     for far, near in zip(states, [*states[1:], None], strict=True):
         if verdict is None:
             supervisor.place(far)
-            verdict = judge()
+            verdict = supervisor.admission()
         if is_admitted(supervisor, verdict):
             return Admitted(far, verdict)
-        if near and (found := supervisor.keeper.furthest(near, far, judge, _HALVINGS)):
+        if near and (found := supervisor.keeper.furthest(near, far, judge, _PARTS_OF_THE_WAY_BACK)):
             return Admitted(*found)
         verdict = None
     return None

@@ -4,6 +4,7 @@ import math
 import zlib
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlhf.config import Config
@@ -19,7 +20,7 @@ from rlhf.loop.task import Evaluation, Step, Task
 from rlhf.loop.timeline import Timeline
 from rlhf.runs.checkpoints import Checkpoints
 
-_HALVINGS = 2
+_PARTS_OF_THE_WAY_BACK = 4
 _SECOND_OPINION_EVERY = 20
 
 
@@ -58,10 +59,10 @@ class Supervisor:
         self._verdict = self._verdict or self.task.verdict(self.progress.step)
         return self._verdict
 
-    def evaluation(self) -> Evaluation | None:
+    def evaluation(self, admission: Verdict | None = None) -> Evaluation | None:
         """None if the reward is down: that ends the run at its next step, with a checkpoint."""
         try:
-            self._evaluation = self._evaluation or self.task.evaluate()
+            self._evaluation = self._evaluation or self.task.evaluate(admission)
         except RewardError as error:
             self.recorder.observer.note(f"Evaluation skipped. {error}")
         return self._evaluation
@@ -136,6 +137,8 @@ class Supervisor:
         return self.weigh_second_opinion()
 
     def _keep(self, state: Kept, verdict: Verdict) -> None:
+        if verdict.reading:
+            self.monitor.policy.verified_kl = verdict.reading["actor"]["kl"]
         merit = self.merit(verdict)
         if merit and self.config.eval.reward and self._evaluation and self._evaluation.gain:
             self.keeper.keep(state, Figure(merit.mean), self._evaluation.gain.mean)
@@ -149,7 +152,8 @@ class Supervisor:
         found, others = None, ""
         if not damaged:
             present = keeper.copy(self.progress.weights_step)
-            found = keeper.furthest(state, present, lambda: self.task.verdict(step, hasty=True), _HALVINGS)
+            judge = partial(self.task.verdict, step, hasty=True)
+            found = keeper.furthest(state, present, judge, _PARTS_OF_THE_WAY_BACK)
         elif (restored := self.timeline.roll_back()) is None:
             return replace(
                 decision, action="stop", message=f"{decision.message} No healthy checkpoint is whole."

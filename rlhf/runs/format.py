@@ -8,7 +8,7 @@ from typing import Any, NotRequired
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
-VERSION = 2
+VERSION = 3
 
 
 class Answer(TypedDict):
@@ -84,6 +84,8 @@ class Policy(TypedDict):
     rollbacks: int
     ever_tightened: bool
     calm_since: int
+    verified_kl: float
+    eased: float
 
 
 class Losses(TypedDict):
@@ -157,4 +159,6 @@ def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
             kept = {"step": step, "merit": None, "gain": 0.0, "blend": ""}
             kept |= {"checkpoint": step, "field": "weight"}
         state["kept"] = {"merit_by": "", "latest": kept, "peak": kept}
+    if version <= 2:
+        state["guards"]["policy"] |= {"verified_kl": 0.0, "eased": 0.0}
     return content

@@ -28,7 +28,7 @@ def audit(model: str, reference: str, data: str, overrides: list[str], observer:
     actor, sampler = load_sampler(inputs, engine, observer.note, trainable=False)
     observer.note("Reading the answers of both models")
     prompts = inputs.prompts
-    verdict = Judge(inputs.config, sampler, prompts.train, prompts.train).admit(actor, 0)
+    verdict = Judge(inputs.config, sampler, prompts.train, []).admit(actor, 0)
     found = {"findings": verdict.findings, "warnings": verdict.warnings}
     return {name: [asdict(each) for each in findings] for name, findings in found.items()} | (
         verdict.reading or {}

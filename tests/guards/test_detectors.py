@@ -192,6 +192,21 @@ def test_the_policy_loosens_after_a_healthy_stretch():
     assert (policy.kl_scale, policy.learning_rate_scale, policy.degenerate_penalty) == (1, 1, 1)
 
 
+def test_the_penalty_eases_only_below_the_verified_kl_and_never_to_where_the_fault_formed():
+    def scale_after(*kls):
+        for kl in kls:
+            policy.observe(kl)
+        return policy.kl_scale
+
+    policy = Policy(max_rollbacks=3, verified_kl=8.0)
+    assert scale_after(0.0) == 1
+    for step in (10, 15, 25):
+        policy.escalate(Finding("repetition", step, "seen"), urgent=False, was_healthy=True)
+    assert scale_after(8.0, 9.0) == 4
+    assert 1 < scale_after(*[2.0] * 50) < 1.5
+    assert scale_after(*[12.0] * 50) == 4
+
+
 def test_a_fault_in_greedy_answers_alone_is_watched_before_it_is_acted_on():
     def actions(greedy):
         symptoms = [detectors.Symptom("repetition", "seen", 3.0, 0.1, greedy)]

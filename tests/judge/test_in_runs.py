@@ -9,7 +9,10 @@ import pytest
 import torch
 
 import rlhf
+from rlhf.core.findings import Finding
+from rlhf.guards.verdict import Verdict
 from rlhf.loop.ending import finish
+from rlhf.loop.keeper import Kept
 from rlhf.loop.observer import Observer
 from rlhf.models.kv_cache import KVCache
 from rlhf.reports.diagnose import diagnose
@@ -92,6 +95,38 @@ def test_the_export_is_the_furthest_sound_point_toward_the_last_weights(world, t
     assert "of the way from step 0 to step 8" in result.message and 0 < result.exported_step < 8
     assert result.evaluation["gain"] > 0.2
     assert rlhf.eval(tmp_path, answers=2)["findings"] == []
+
+
+def test_the_search_finds_a_sound_point_beyond_a_spoiled_stretch(world, tmp_path):
+    trainer = trainer_for(configure(world, tmp_path, SHORT_ANSWERS, "train.steps=1"))
+    trainer.recorder.close()
+    keeper, actor = trainer.supervisor.keeper, trainer.task.actor
+    name = next(iter(actor.shapes))
+    far = Kept(80, {key: weight + 1 for key, weight in keeper.start.weights.items()})
+
+    def judge():
+        share = float((actor.read(name, "weight") - keeper.start.weights[name]).mean())
+        return Verdict([] if share < 0.2 or 0.7 < share < 0.8 else [Finding("repetition", 80, "seen")])
+
+    assert keeper.furthest(keeper.start, far, judge, 8)[0].step == 60
+
+
+def test_an_evaluation_takes_the_admissions_answers_and_gives_the_same_figures(world, tmp_path):
+    def evaluate(name, sharing):
+        settings = (SHORT_ANSWERS, "eval.answers=40", "train.steps=1")
+        trainer = trainer_for(configure(world, tmp_path / name, *settings))
+        with closing(trainer.recorder):
+            trainer.run(interrupted=lambda: False)
+        task, passes = trainer.task, []
+        admission = task.verdict(1, final=True) if sharing else None
+        head = task.actor.module.transformer.lm_head
+        head.register_forward_hook(lambda *call: passes.append(len(call[-1])))
+        return task.evaluate(admission).report, sum(passes)
+
+    (shared, few), (alone, many) = evaluate("shared", True), evaluate("alone", False)
+    assert few < many / 2
+    assert shared["examples"] == alone["examples"]
+    assert (shared["gain"], shared["kl"]) == pytest.approx((alone["gain"], alone["kl"]), abs=1e-4)
 
 
 def test_a_spoiled_ema_is_left_out_with_a_warning(world, tmp_path):

@@ -1,6 +1,7 @@
 """The judge's measures, on answers whose surprise is given."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -90,6 +91,27 @@ def test_answers_may_ignore_the_prompt_only_if_that_is_the_goal():
     assert kinds(constant, GoalConfig(same_answers=True)) == set()
 
 
+def test_answers_that_copy_their_prompt_are_refused_unless_the_reference_does_too():
+    def copying(seed):
+        answers = survey(seed)
+        return Survey([replace(a, prompt=f"Say: {a.text}.") for a in answers.sampled], answers.greedy)
+
+    assert kinds(copying(1)) == {"prompt_echo"}
+    assert Verdict.of(Comparison(copying(1), copying(0), NO_GOAL, 6.0).symptoms(), 1).verified
+
+
+@pytest.mark.parametrize(
+    ("answer", "echoes"),
+    [
+        ("Where is the old harbour of Marseille? Where", True),
+        ("The old harbour of Marseille is at the end of the Canebière.", False),
+        ("The old harbour.", False),
+    ],
+)
+def test_naming_the_subject_or_quoting_a_few_words_is_no_echo(answer, echoes):
+    assert Reading("Where is the old harbour of Marseille?", answer, words(answer)).echoes == echoes
+
+
 def test_a_few_words_with_one_given_are_sound_once_they_are_the_goal():
     brief = survey(1, lambda tokens, chance: chance.sample([*tokens[:2], 1000], 3))
     assert kinds(brief) >= {"eos_collapse", "gibberish"}
@@ -106,6 +128,8 @@ def test_a_few_words_with_one_given_are_sound_once_they_are_the_goal():
         ("Yestanistististististakes.", 1, True),
         ("Great!!!!!!!!!!", 1, True),
         ("I don't know... — really?!", 4, False),
+        ("I’m sorry, I’m not sure.", 5, False),
+        ("I’m sorry, I’m sorry, I’m not sure.", 7, True),
         ("यह हिंदी में है", 4, False),
     ],
 )

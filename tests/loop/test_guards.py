@@ -82,7 +82,7 @@ def test_a_wild_learning_rate_is_rolled_back_and_lowered(world, tmp_path):
         configure(world, tmp_path, "actor.learning_rate=0.09", "train.steps=25", "guards.probe_answers=32")
     )
     assert ("kl_blowup", "rollback") in decisions(tmp_path)
-    assert rows(tmp_path)[-1]["learning_rate"] < 0.001
+    assert rows(tmp_path)[-1]["learning_rate"] <= 0.09 / 10
     assert exports_a_healthy_actor(world, tmp_path)
 
 

@@ -12,8 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
+from rlhf.guards.health import AnswerStats
+from rlhf.guards.policy import Policy
 from rlhf.toy import dialogues, tiny
-from tests.helpers import configure, rows, weight_gap
+from tests.helpers import configure, rows, trainer_for, weight_gap
 from tests.reward_functions import constant, kind_words, silence
 
 QUICK_TO_LEARN = ("actor.learning_rate=5e-4", "train.batch_size=16", "kl.coefficient=0.01", "kl.target=null")
@@ -84,6 +86,14 @@ def test_the_hold_keeps_the_actor_from_leaning_on_the_floor(world, tmp_path):
     early_end = column(tmp_path, "early_end")
     worst_stretch = max(fmean(early_end[start : start + 8]) for start in range(len(early_end) - 7))
     assert early_end[0] < worst_stretch < 0.42
+
+
+def test_an_answer_that_only_the_floor_kept_going_is_marked_down(world, tmp_path):
+    trainer = trainer_for(configure(world, tmp_path))
+    trainer.recorder.close()
+    answers = [AnswerStats(12, early_end=risk) for risk in (0.0, 0.1, 0.9)]
+    signals = trainer.task.baseline.with_penalties([1.0] * 3, answers, Policy(3))
+    assert signals == pytest.approx([1.0, 1.0, -0.8])
 
 
 def test_ranking_them_last_drives_out_empty_answers_that_the_reward_prefers(world, tmp_path, often_silent):

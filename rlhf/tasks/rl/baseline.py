@@ -17,6 +17,8 @@ from rlhf.rollout.floor import Floor, default_floor
 
 _SPELLING_SHARE = 0.1
 """A reference that spells a marker in this share of its answers was trained to end that way."""
+_LEAST_RISK = 0.25
+"""Of ending below the floor. Every answer has some, and equal rewards in a group have to stay equal."""
 
 
 class Baseline:
@@ -43,6 +45,7 @@ class Baseline:
                 sampler.reference, free.prompts, Stream.PROBE, 0, self.distribution
             )
         self.health = Health.of(self.rollout.stats)
+        self._holds_the_floor = config.guards.enabled and "eos_collapse" not in config.guards.warn_only
         self._sampling = generation.model_dump() | {
             "goal": config.goal.answer_words and config.goal.answer_words[0]
         }
@@ -75,6 +78,10 @@ class Baseline:
         if cutoff is None:  # a base model that never stops is not pushed toward stopping at once
             cutoff = 1 - self.health.cutoff.mean
         signals = [s - cutoff * (not answer.finished) for s, answer in zip(signals, answers, strict=True)]
+        if self._holds_the_floor:
+            # Once the floor is gone, such an answer may well end where only the floor kept it going.
+            risks = [answer.early_end * (answer.early_end > _LEAST_RISK) for answer in answers]
+            signals = [s - 2 * policy.degenerate_penalty * r for s, r in zip(signals, risks, strict=True)]
         degenerate = [fault is not None for fault in self.faults(answers, policy.ever_tightened)]
         return demote(signals, degenerate, policy.degenerate_penalty)
 

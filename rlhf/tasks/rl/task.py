@@ -134,11 +134,15 @@ class RLTask:
         return self.judge.glance(self.actor, step)
 
     def mean_reward(self, verdict: Verdict) -> Figure | None:
-        scores = list(filter(math.isfinite, self.parts.reward.score_answers(verdict.answers).total))
+        answers = [answer for rollout in verdict.rollouts for answer in rollout.answers]
+        scores = list(filter(math.isfinite, self.parts.reward.score_answers(answers).total))
         return Figure.of(scores) if len(scores) > 1 else None
 
-    def evaluate(self) -> Evaluation | None:
-        return as_evaluation(self.evaluator.evaluate(self.actor)) if self.config.eval.answers else None
+    def evaluate(self, admission: Verdict | None = None) -> Evaluation | None:
+        if not self.config.eval.answers:
+            return None
+        admitted = admission.rollouts[0] if admission and admission.rollouts else None
+        return as_evaluation(self.evaluator.evaluate(self.actor, admitted, self.judge.held_out_reference))
 
     def export(self, learner: str, folder: Path) -> None:
         export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks)
