@@ -87,8 +87,8 @@ def overoptimized(peak: float, now: Figure, trained_rise: float, peak_step: int,
     if not (trained_rise > 0 and peak - now.mean > max(0.3, 2.5 * now.error)):
         return []
     seen = (
-        f"Since step {peak_step} the trained reward has risen by {trained_rise:.2f}σ, while eval.reward has "
-        f"fallen from {peak:+.2f}σ to {now.mean:+.2f}σ"
+        f"Since step {peak_step} the trained reward has risen by {trained_rise:.2f} standard deviations, "
+        f"while the gain by eval.reward has fallen from {peak:+.2f} to {now.mean:+.2f}"
     )
     return [finding("reward_overoptimized", step, seen)]
 

@@ -86,5 +86,5 @@ class Policy:
         self.learning_rate_scale *= learning_rate_factor
         return (
             f"Now KL penalty ×{self.kl_scale:g}, learning rates ×{self.learning_rate_scale:.2g}, "
-            f"degenerate answers −{self.degenerate_penalty:g}σ."
+            f"degenerate answers marked down ×{self.degenerate_penalty:g}."
         )

@@ -1,6 +1,7 @@
 """Decides which of a finished run's states may be exported, and exports it."""
 
 import math
+from typing import Any
 
 from rlhf.core.findings import Action, Event, Finding
 from rlhf.guards.verdict import Verdict
@@ -33,23 +34,38 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
         status = "stopped" if stop else "completed"
     elif problem:
         status, stop = "degenerate", problem.decided("warn")
+        if earlier := supervisor.recorder.healthy_result():
+            return _beside_the_healthy(supervisor, stop, earlier)
     evaluation = _export(supervisor, chosen) if chosen else None
     message = _message(supervisor, status, stop, chosen, evaluation)
-    exported = chosen.state.step if chosen else None
-    ending = {"status": status, "steps": step, "exported_step": exported, "message": message}
     report = evaluation.report | {"judge": chosen.verdict.reading} if evaluation and chosen else None
-    supervisor.recorder.ending({**ending, "evaluation": report})
-    code = 0 if status == "completed" else 3
-    return Result(
-        supervisor.recorder.path,
-        status,
-        step,
-        exported,
-        message,
-        supervisor.recorder.events,
-        report,
-        code,
+    return _ended(supervisor, status, step, chosen.state.step if chosen else None, message, report)
+
+
+def _ended(
+    supervisor: Supervisor,
+    status: Status,
+    step: int,
+    exported: int | None,
+    message: str,
+    report: dict[str, Any] | None,
+) -> Result:
+    recorder, code = supervisor.recorder, 0 if status == "completed" else 3
+    recorder.ending(
+        {"status": status, "steps": step, "exported_step": exported, "message": message, "evaluation": report}
     )
+    return Result(recorder.path, status, step, exported, message, recorder.events, report, code)
+
+
+def _beside_the_healthy(supervisor: Supervisor, problem: Event, earlier: dict[str, Any]) -> Result:
+    """What an earlier ending of this run exported as healthy is never replaced by worse."""
+    lead, step, exported = supervisor.lead, supervisor.progress.step, earlier["exported_step"]
+    supervisor.task.export(lead, supervisor.recorder.path / f"{lead}_degenerate")
+    message = (
+        f"The guards were off, and the model in {lead}_degenerate/ is degenerate ({problem.kind}). "
+        f"{problem.message} {lead}/ still holds the healthy weights of step {exported}."
+    )
+    return _ended(supervisor, "degenerate", step, exported, message, earlier.get("evaluation"))
 
 
 def _final_check(supervisor: Supervisor, verdict: Verdict) -> Finding | None:
@@ -83,7 +99,7 @@ def _export(supervisor: Supervisor, chosen: Admitted) -> Evaluation | None:
             task.export(name, folder / name)
     evaluation = supervisor.evaluation(chosen.verdict)
     as_ema, as_best = f"{supervisor.lead}_ema", f"{supervisor.lead}_best"
-    for name in (as_ema, as_best):
+    for name in (as_ema, as_best, f"{supervisor.lead}_degenerate"):
         supervisor.recorder.remove(name)  # from before a resume
     if "ema" in task.learners[supervisor.lead].fields:
         supervisor.place(supervisor.keeper.copy(progress.weights_step, "ema"))

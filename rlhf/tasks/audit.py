@@ -4,28 +4,26 @@ from dataclasses import asdict
 from typing import Any
 
 from rlhf.config import with_overrides
-from rlhf.engine.start import plain_engine
+from rlhf.config.yaml_file import Overrides
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
-from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.runs.from_memory import on_disk_for_now
 from rlhf.tasks.rl.parts import load_sampler
+from rlhf.tasks.stored_run import start_alone
 
 
-def audit(model: str, reference: str, data: str, overrides: list[str], observer: Observer) -> dict[str, Any]:
+def audit(model: Any, reference: Any, data: Any, overrides: Overrides, observer: Observer) -> dict[str, Any]:
     settings = {
-        "actor": {"model": model},
-        "reference": {"model": reference},
+        "actor": model if isinstance(model, dict) else {"model": model},  # a dictionary adds a tokenizer
+        "reference": reference if isinstance(reference, dict) else {"model": reference},
         "data": {"path": data, "held_out": 0},
         "generation": {"max_answer_tokens": 64},
         "guards": {"warn_only": ["kl_blowup"]},  # how far another trainer may go is its user's choice
         "reward": {"function": "unused:unused"},  # a config needs one, and it is never loaded
     }
-    config = with_overrides(settings, overrides)
-    engine, notes = plain_engine(config)
-    for note in notes:
-        observer.note(note)
-    inputs = read_inputs(config, observer.note)
-    actor, sampler = load_sampler(inputs, engine, observer.note, trainable=False)
+    with on_disk_for_now(with_overrides(settings, overrides)) as config:
+        inputs, engine = start_alone(config, observer.note)
+        actor, sampler = load_sampler(inputs, engine, observer.note, trainable=False)
     observer.note("Reading the answers of both models")
     prompts = inputs.prompts
     verdict = Judge(inputs.config, sampler, prompts.train, []).admit(actor, 0)
