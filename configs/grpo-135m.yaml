@@ -6,6 +6,7 @@ group:
 actor:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora_rank: 16
+  learning_rate: 5.0e-4
 reward:
   function: rewards.py:names_the_owner
 data:
@@ -19,8 +20,8 @@ generation:
 kl:
   coefficient: 0
 train:
-  steps: 120
+  steps: 60
   batch_size: 16
 eval:
-  every: 40
+  every: 0
   answers: 128
