@@ -21,7 +21,7 @@ from rlhf.rollout.answer import Answer
 class PPO:
     def __init__(self, config: Config, engine: Engine, actor: Learner) -> None:
         self._settings, self._ranks = config.ppo, engine.ranks
-        self._critic, on_raw_scale = place_critic(config, engine, actor)
+        self._critic, on_raw_scale = place_critic(config, engine)
         self._needs_calibration = on_raw_scale and config.reward.calibrate
         self._whitener = Whitener()
         self.learners = {"critic": self._critic}

@@ -13,6 +13,8 @@ from rlhf.engine.ranks import Ranks
 
 WEIGHT = "weight"
 """The field of a trainable tensor that holds its fp32 value; the optimizer names the others."""
+BUCKET_ELEMENTS = 50_000_000
+"""Ranks gather and reduce this many weights at a time."""
 
 
 class Placed(Protocol):

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import nn
 
-BUCKET_ELEMENTS = 50_000_000
+from rlhf.engine.base import BUCKET_ELEMENTS
 
 
 def fits_when_gathered(model_bytes: int, device: torch.device) -> bool:

@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from rlhf.config.schema import LearnerConfig, TrainConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
 from rlhf.engine.cpu.gradients import GradientBlock
-from rlhf.engine.cpu.linear import speed_up_linear_layers
+from rlhf.engine.cpu.linear import limit_kernel_caches, speed_up_linear_layers
 from rlhf.engine.optimizer import AdamW, LossScale, Update
 from rlhf.engine.ranks import Ranks
+from rlhf.engine.sharing import FrozenWeights
+
+MICRO_BATCH_TOKENS = {True: 384, False: 4096}
+"""The default: on a CPU, and on a GPU."""
 
 
 @dataclass
@@ -25,14 +29,16 @@ class PlainEngine:
 
     def __post_init__(self) -> None:
         self.loss_scale = LossScale.for_dtype(self.dtype)
+        self.frozen_weights = FrozenWeights()
+        if self.device.type == "cpu" and self.settings.fast_path:
+            limit_kernel_caches()
         if self.device.type == "cuda":
-            torch.backends.cuda.enable_cudnn_sdp(
-                False
-            )  # it plans anew for each shape, and ours seldom repeat
+            # It plans anew for each shape, and ours seldom repeat.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     @property
     def micro_batch_tokens(self) -> int:
-        return self.settings.micro_batch_tokens or (384 if self.device.type == "cpu" else 4096)
+        return self.settings.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device.type == "cpu"]
 
     def learner(self, module: nn.Module, settings: LearnerConfig, ema_decay: float | None = None) -> Learner:
         return PlainLearner(self, module, settings, ema_decay)
@@ -56,6 +62,8 @@ class PlainModel:
                 weight.data = weight.data.float()
             elif weight.ndim > 1 and weight not in tables:  # only what autocast would round anyway
                 weight.data = weight.data.to(engine.dtype)
+        if not offload:
+            engine.frozen_weights.share(module)
         self.engine = engine
         self.device = engine.device
         self.micro_batch_tokens = engine.micro_batch_tokens

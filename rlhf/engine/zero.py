@@ -12,9 +12,9 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig
-from rlhf.engine.base import WEIGHT, Learner, Placed
+from rlhf.engine.base import BUCKET_ELEMENTS, WEIGHT, Learner, Placed
 from rlhf.engine.cpu.heap import return_freed_memory
-from rlhf.engine.gathering import BUCKET_ELEMENTS, buckets, fits_when_gathered, gathered, whole
+from rlhf.engine.gathering import buckets, fits_when_gathered, gathered, whole
 from rlhf.engine.optimizer import AdamW, Update
 from rlhf.engine.plain import PlainEngine, PlainLearner, magnitudes
 
@@ -58,6 +58,8 @@ class DeepSpeedEngine(PlainEngine):
         if stage:
             for weight in module.parameters():
                 weight.data = weight.data.to(self.dtype)
+        if stage in (1, 2):
+            self.frozen_weights.share(module)
         if stage == 3:
             for buffer in module.buffers():  # DeepSpeed moves only the parameters of a sharded model
                 buffer.data = buffer.data.to(self.device)

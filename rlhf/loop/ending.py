@@ -51,6 +51,7 @@ def _ended(
     report: dict[str, Any] | None,
 ) -> Result:
     recorder, code = supervisor.recorder, 0 if status == "completed" else 3
+    supervisor.timeline.checkpoints.wait()
     recorder.ending(
         {"status": status, "steps": step, "exported_step": exported, "message": message, "evaluation": report}
     )

@@ -13,7 +13,7 @@ from rlhf.loop.trainer import Trainer
 def run_to_the_end(trainer: Trainer) -> Result:
     recorder, ranks = trainer.recorder, trainer.task.engine.ranks
     observer, stop, outage = recorder.observer, None, None
-    with closing(recorder), signals.catching_signals():
+    with closing(recorder), closing(trainer.timeline.checkpoints), signals.catching_signals():
         recorder.started(trainer.progress.step, trainer.total_steps)
         try:
             stop = trainer.run(lambda: any(ranks.gather(bool(signals.caught) or observer.has_seen_enough)))
@@ -36,6 +36,7 @@ def run_to_the_end(trainer: Trainer) -> Result:
 
 def _suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
     trainer.timeline.save()
+    trainer.timeline.checkpoints.wait()
     step, folder = trainer.progress.step, trainer.recorder.path
     message = f"{cause} Step {trainer.timeline.saved_step} is saved in {folder}: go on with --resume."
     trainer.recorder.ending(

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from rlhf.config.schema import LearnerConfig
 from rlhf.core.errors import InputError
 from rlhf.data.template import Template
+from rlhf.models import files
 from rlhf.models.batch import Batch, SpanModel
 from rlhf.models.layers import recompute_layers
 from rlhf.models.loading import LoadOptions, load_transformer
@@ -42,6 +43,7 @@ class LanguageModel(SpanModel):
 def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
     model = LanguageModel(load_transformer(AutoModelForCausalLM, location, options), location).eval()
     model.load_in_fp32 = lambda: load_language_model(location, LoadOptions())
+    model.adapter_base = location if files.takes_adapters(location) else None
     return model
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from rlhf.engine.base import Placed
 from rlhf.models.attention import PACKED, Packing
 
+LOG_SOFTMAX_ELEMENTS = {True: 2**21, False: 2**26}
+"""Logits are read in chunks, of which a log-softmax makes fp32 copies: on a CPU, and on a GPU."""
 _KEYS_PER_TOKEN = 16
 """A token's activations take about as much memory as this many tokens' keys and values."""
 
@@ -66,6 +68,8 @@ class SpanModel(nn.Module):
         self.fingerprint = Fingerprint.of(transformer)
         self.load_in_fp32: Callable[[], nn.Module] | None = None
         """Reads the weights again, for an export of those that loading rounded."""
+        self.adapter_base: str | None = None
+        """What its adapters can be saved on top of, without the weights that they adapt."""
 
     def batch(self, spans: Sequence[Span], device: torch.device | None = None) -> Batch:
         """With no spans, a one-token stand-in, for a rank that has to keep step with the others."""

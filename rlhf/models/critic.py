@@ -14,7 +14,6 @@ from rlhf.models import files, value
 from rlhf.models.actor import make_trainable
 from rlhf.models.batch import Span, read_spans
 from rlhf.models.loading import LoadOptions, learner_options, load_transformer
-from rlhf.models.lora import share_frozen_weights
 from rlhf.models.value import Format, Head, ValueModel
 
 
@@ -31,32 +30,33 @@ def critic_start(config: Config) -> str:
     return named or config.actor.model
 
 
-def shares_trunk(config: Config) -> bool:
-    """Under LoRA neither learner changes the loaded weights, so one copy serves, unless ZeRO-3 shards it."""
-    whole_and_frozen = all(each.lora_rank and each.zero_stage < 3 for each in (config.actor, config.critic))
-    return whole_and_frozen and critic_start(config) == config.actor.model
+def exports_adapters(config: Config) -> bool:
+    """Under LoRA, unless only this package can load the model that they would name as their base."""
+    start = critic_start(config)
+    if not config.critic.lora_rank or value.detect_format(start) is Format.DEEPSPEED_CHAT:
+        return False
+    return files.takes_adapters(start)
 
 
-def place_critic(config: Config, engine: Engine, actor: Learner) -> tuple[Learner, bool]:
+def place_critic(config: Config, engine: Engine) -> tuple[Learner, bool]:
     """The critic, and whether its head still scores on a reward model's own scale."""
     options = learner_options(config, engine, config.critic.lora_rank)
     module, on_raw_scale = engine.ranks.together(lambda: load_critic(config, options))
     torch.manual_seed(config.seed)
     make_trainable(module, config.critic)
-    if shares_trunk(config):
-        share_frozen_weights(module.transformer, actor.module.transformer.base_model)
     return engine.learner(module, config.critic), on_raw_scale
 
 
 def load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
-    model, needs_calibration = _load_critic(config, options)
-    model.load_in_fp32 = lambda: _load_critic(config, LoadOptions())[0]
+    start = critic_start(config)
+    found = value.detect_format(start) if start in (config.critic.model, config.reward.model) else None
+    model, needs_calibration = _load_critic(start, found, options)
+    model.load_in_fp32 = lambda: _load_critic(start, found, LoadOptions())[0]
+    model.adapter_base = start if exports_adapters(config) else None
     return model, needs_calibration
 
 
-def _load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:
-    start = critic_start(config)
-    found = value.detect_format(start) if start in (config.critic.model, config.reward.model) else None
+def _load_critic(start: str, found: Format | None, options: LoadOptions) -> tuple[ValueModel, bool]:
     if found is Format.EXPORTED_CRITIC:
         return value.load_exported_critic(start, options), False
     if found is Format.DEEPSPEED_CHAT:
@@ -78,6 +78,8 @@ def _with_new_head(trunk: Any) -> ValueModel:
 
 
 def _has_value_head(location: str) -> bool:
+    if "cut_short" in getattr(files.read_config(location), "rlhf_junk", ()):
+        return False  # it was taught that a cut-off answer is junk, and so scores every prefix as junk
     found = value.detect_format(location)
     if found is not Format.CLASSIFIER:
         return found is not Format.NO_HEAD

@@ -106,12 +106,19 @@ def adapter_base(location: str) -> str | None:
     if path is None:
         return None
     with loading(location):
-        base = json.loads(path.read_bytes()).get("base_model_name_or_path")
+        settings = json.loads(path.read_bytes())
+    base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not base or base == location:
         raise InputError(
             f"The adapter '{location}' names no base model. Set base_model_name_or_path in {path}."
         )
-    return str(base)
+    return f"{base}@{revision}" if revision and not Path(base).exists() else str(base)
+
+
+def takes_adapters(location: str) -> bool:
+    """Whether plain transformers loads from there the very model that is trained here."""
+    config = read_config(location)
+    return config.get_text_config() is config and not adapter_base(location) and not runs_own_code(config)
 
 
 def read_config(location: str) -> Any:

@@ -10,12 +10,24 @@ from rlhf.config import Config
 from rlhf.models.flash import flash_attention, has_flash
 
 
-def answers_at_once(config: Config, model_config: Any) -> int:
-    """For a probe on one rank: as many as 256 MB of cache and logits will hold, from 32 to 256."""
+def cached_per_token(model_config: Any) -> int:
+    """The numbers in one token's keys and values."""
     shape = model_config.get_text_config()
+    heads = getattr(shape, "num_attention_heads", 0)  # a recurrent model has none
+    head_width = getattr(shape, "head_dim", None) or shape.hidden_size // max(1, heads)
+    return int(
+        2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", None) or heads) * head_width
+    )
+
+
+def answers_at_once(config: Config, model_config: Any) -> int:
+    """For a probe on one rank, from 32 to 256. Cache and logits get 256 MB, or the room of the gradients."""
+    shape = model_config.get_text_config()
+    weights = shape.hidden_size * (12 * shape.num_hidden_layers * shape.hidden_size + shape.vocab_size)
+    has_gradients = not (config.actor.lora_rank or config.actor.zero_stage)
     tokens = config.data.max_prompt_tokens // 2 + config.generation.max_answer_tokens
-    each = 4 * (2 * shape.num_hidden_layers * shape.hidden_size * tokens + 6 * shape.vocab_size)
-    return int(min(max(2**28 // each, 32), 256))
+    each = cached_per_token(model_config) * tokens + 6 * shape.vocab_size
+    return int(min(max(max(2**26, weights * has_gradients) // each, 32), 256))
 
 
 def left_padded_mask(lengths: Tensor, longest: int, new_tokens: int) -> Tensor:

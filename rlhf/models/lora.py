@@ -3,13 +3,17 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LearnerConfig
 from rlhf.core.errors import InputError
+from rlhf.models import files
 
 _ADAPTER = "default"
 
@@ -35,14 +39,6 @@ def add_adapters(model: Any, settings: LearnerConfig) -> None:
     model.eval()
 
 
-def share_frozen_weights(model: nn.Module, owner: nn.Module) -> None:
-    """Point `model` at `owner`'s copy of the weights that both loaded. They may adapt different layers."""
-    owned = {name.replace(".base_layer", ""): weight for name, weight in owner.named_parameters()}
-    for name, weight in model.named_parameters():
-        if not weight.requires_grad:
-            weight.data = owned.get(name.replace(".base_layer", ""), weight).data
-
-
 def _adapted(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, layer) for name, layer in model.named_modules() if hasattr(layer, "lora_A"))
 
@@ -58,6 +54,22 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(_adapted(model))
+
+
+def save_adapters(model: Any, tensors: dict[str, Tensor], base: str, task: str | None, folder: Path) -> None:
+    """As peft would, so that it and transformers load the folder on top of `base`."""
+    name, revision = files.name_and_revision(base)
+    name = str(Path(name).absolute()) if Path(name).is_dir() else name
+    config = replace(
+        model.peft_config[_ADAPTER], base_model_name_or_path=name, revision=revision, task_type=task
+    )
+    config.save_pretrained(folder)
+    stored = {f"base_model.model.{key.replace(f'.{_ADAPTER}.', '.')}": each for key, each in tensors.items()}
+    save_file(stored, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> None:

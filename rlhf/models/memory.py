@@ -16,19 +16,19 @@ from transformers import AutoModelForCausalLM
 
 from rlhf.config import Config
 from rlhf.config.schema import LearnerConfig
+from rlhf.engine.base import BUCKET_ELEMENTS
+from rlhf.engine.plain import MICRO_BATCH_TOKENS
 from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
-from rlhf.models.batch import Span, packed_batch, padded_batch
-from rlhf.models.critic import critic_start, shares_trunk
-from rlhf.models.kv_cache import answers_at_once
+from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span, packed_batch, packed_groups, padded_batch
+from rlhf.models.critic import critic_start, exports_adapters
+from rlhf.models.kv_cache import answers_at_once, cached_per_token
 from rlhf.models.layers import recompute_layers
 from rlhf.models.lora import add_adapters
 
 GB = 1e9
-# The sizes that the engines and the sampler work in.
-_MICRO_BATCH_TOKENS = {True: 384, False: 4096}  # on a CPU, and on a GPU
-_LOG_SOFTMAX_ELEMENTS = {True: 2**21, False: 2**26}
-_ZERO_BUCKET_ELEMENTS = 50_000_000
+_PROBES_AT_ONCE = 4
+"""An admission takes twice a probe's answers, each with a greedy one, and each is read after two prompts."""
 
 logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # it logs each error that it raises
 
@@ -56,10 +56,13 @@ class _Model:
     lora_rank: int = 0
     lora_modules: str | None = None
 
+    def packs(self, fast_path: bool) -> bool:
+        shape = files.read_config(self.location)
+        return fast_path and supports_packing(shape) and not files.runs_own_code(shape)
+
     def build(self, dtype: torch.dtype, fast_path: bool = False) -> Any:
         shape = files.read_config(self.location)
-        packs = fast_path and supports_packing(shape) and not files.runs_own_code(shape)
-        attention = {"attn_implementation": PACKED} if packs else {}
+        attention = {"attn_implementation": PACKED} if self.packs(fast_path) else {}
         with files.loading(self.location), torch.device("meta"):
             auto_class: Any = AutoModelForCausalLM if self.has_logits else files.trunk_class(shape)
             module = files.from_config(auto_class, shape, dtype=dtype, **attention).eval()
@@ -78,6 +81,9 @@ class _Model:
 
 def _learners(config: Config) -> list[tuple[_Model, LearnerConfig]]:
     """The actor first."""
+    if config.task == "reward":
+        reward = config.reward
+        return [(_Model(str(reward.model), False, reward.lora_rank, reward.lora_modules), reward)]
     actor, critic = config.actor, config.critic
     found: list[tuple[_Model, LearnerConfig]] = [
         (_Model(actor.model, True, actor.lora_rank, actor.lora_modules), actor)
@@ -91,7 +97,10 @@ def estimate_disk(config: Config) -> tuple[float, float, float]:
     """GB for a checkpoint, for the exports that every run makes, and for one more export of the actor."""
     trained, loaded, _ = zip(*(model.count() for model, _ in _learners(config)), strict=True)
     saved = 3 * sum(trained) + config.actor.ema * trained[0]
-    return 4 * saved / GB, 4 * (sum(loaded) + config.actor.ema * loaded[0]) / GB, 4 * loaded[0] / GB
+    exported = loaded[0] * (1 + config.actor.ema) + trained[0] * bool(config.actor.lora_rank)
+    if config.has_critic:
+        exported += trained[1] if exports_adapters(config) else loaded[1]
+    return 4 * saved / GB, 4 * exported / GB, 4 * loaded[0] / GB
 
 
 def estimate_memory(
@@ -101,9 +110,8 @@ def estimate_memory(
     on_cpu, size, train = device_type == "cpu", dtype.itemsize, config.train
     answer = config.generation.max_answer_tokens
     length = longest_prompt + answer
-    budget = train.micro_batch_tokens or _MICRO_BATCH_TOKENS[on_cpu]
+    budget = train.micro_batch_tokens or MICRO_BATCH_TOKENS[on_cpu]
     answers = -(-train.batch_size // (ranks * config.ppo.minibatches))
-    rows = max(1, min(answers, budget // length))
     learners = _learners(config)
     actor = learners[0][0]
 
@@ -112,37 +120,65 @@ def estimate_memory(
     for model, settings in reversed(learners):
         trained, loaded, _ = model.count()
         stage = settings.zero_stage if ranks > 1 else 0
-        frozen = loaded if model.lora_rank and (model is actor or not shares_trunk(config)) else 0
+        frozen = (
+            loaded if model.lora_rank and (model is actor or not _critic_shares_trunk(config, ranks)) else 0
+        )
         states = 4 * trained * (2 + (model is actor and config.actor.ema))
         in_place = on_cpu and size == 4 and train.fast_path and not stage
         pretrains = model is actor and bool(config.pretrain.path)
-        accumulates = answers > rows or pretrains or in_place or stage > 0
-        shape = _Pass(rows, length, length if pretrains else answer, accumulates, in_place, stage > 0)
+        group = config.answers_per_prompt if model.packs(train.fast_path) and not pretrains else 1
+        held_answers, rows, width = _micro_batch(answers, group, longest_prompt, answer, budget)
+        accumulates = answers > held_answers or pretrains or in_place or stage > 0
+        read = width if pretrains else answer * held_answers // rows
+        shape = _Pass(rows, width, read, accumulates, in_place, stage > 0)
         needed = _trace(model, shape, dtype, on_cpu, train.fast_path, settings.gradient_checkpointing)
         if stage:
             weights += size * (trained + frozen) / (ranks if stage == 3 else 1)
-            weights += size * min(_ZERO_BUCKET_ELEMENTS, 2 * trained) * (stage > 1)
+            weights += size * min(BUCKET_ELEMENTS, 2 * trained) * (stage > 1)
             shard = 0 if settings.offload_optimizer else 1 / ranks
             optimizer += (4 * trained + states) * shard
             own = size * trained * (1 if stage == 1 else shard)
             needed = max(needed, 4 * trained * shard)  # the step makes an fp32 gradient
-            needed += 2 * size * min(_ZERO_BUCKET_ELEMENTS, loaded) * (stage == 3)
+            needed += 2 * size * min(BUCKET_ELEMENTS, loaded) * (stage == 3)
             sampling = size * loaded * (stage == 3 and bool(train.gather_for_rollout))
         else:
             weights += 4 * trained + size * frozen
             optimizer += states
             own = 4 * trained
             sampling = size * trained * (size < 4)  # autocast's copies
+        weights += 4 * trained * (on_cpu and model is actor)  # the guards' copy of the start
         lasting += own * in_place
         gradients += own
         activations = max(activations - own, needed)
 
     held, visiting = _frozen_bytes(config, size, ranks)
     weights += held
-    sampling = max(sampling, visiting) + _decoding_bytes(config, size, ranks, length, budget)
+    decoding = _decoding_bytes(config, size, ranks, length, budget)
+    sampling = max(sampling, visiting) + max(decoding, _reading_bytes(config, size, on_cpu, budget))
     peak = weights + optimizer + max(gradients + activations, lasting + sampling)
     parts = (part / GB for part in (peak, weights, optimizer, gradients, activations, sampling))
     return MemoryEstimate(*(*parts, *estimate_disk(config)[:2]))
+
+
+def _micro_batch(answers: int, group: int, prompt: int, answer: int, budget: int) -> tuple[int, int, int]:
+    """The fullest one's answers, its prompts, and the tokens of a prompt with the answers that share it."""
+    spans = [Span([row // group] * (prompt + answer), prompt) for row in range(answers)]
+    rows = packed_groups(spans, budget)[0]
+    prompts = len({row // group for row in rows})
+    return len(rows), prompts, prompt + answer * len(rows) // prompts
+
+
+def _critic_shares_trunk(config: Config, ranks: int) -> bool:
+    """Whether another model keeps the weights that the critic starts from, frozen and whole on the device."""
+    start, actor = critic_start(config), config.actor
+    stages = [config.critic.zero_stage]
+    if start == actor.model and (actor.lora_rank or not (config.reference.model or config.reference.offload)):
+        stages.append(actor.zero_stage)
+    elif start == config.reward.model and not config.reward.offload:
+        stages.append(config.reward_zero_stage)
+    else:
+        return False
+    return ranks == 1 or 3 not in stages
 
 
 def _frozen_bytes(config: Config, size: int, ranks: int) -> tuple[float, float]:
@@ -168,18 +204,24 @@ def _decoding_bytes(config: Config, size: int, ranks: int, length: int, budget: 
     """The KV cache, with a layer's work on the prompts or the copies that a draw makes of the logits."""
     whole = files.read_config(config.actor.model)
     shape, generation = whole.get_text_config(), config.generation
-    probe = max(config.guards.probe_answers, config.eval.answers)
+    probe = max(_PROBES_AT_ONCE * config.guards.probe_answers, config.eval.answers)
     rows = max(config.train.batch_size / ranks, min(answers_at_once(config, whole), probe / ranks))
-    heads = getattr(shape, "num_attention_heads", 0)  # a recurrent model has none
-    head_width = getattr(shape, "head_dim", None) or shape.hidden_size / max(1, heads)
-    width = (getattr(shape, "num_key_value_heads", None) or heads) * head_width
-    cache = rows * length * shape.num_hidden_layers * 2 * width * size
+    cache = rows * length * cached_per_token(whole) * size
     prompts = rows * (length - generation.max_answer_tokens)
     if config.train.fast_path and supports_packing(whole):
         prompts = min(prompts, budget)
     truncated = generation.top_k > 0 or generation.top_p < 1
     kept = truncated * rows * generation.max_answer_tokens * shape.vocab_size / 8
     return cache + kept + max(prompts * shape.hidden_size * 16 * size, rows * shape.vocab_size * 32)
+
+
+def _reading_bytes(config: Config, size: int, on_cpu: bool, budget: int) -> int:
+    """The reference's logits for an admission's answers, and the copies that their entropy takes."""
+    positions = min(
+        budget, _PROBES_AT_ONCE * config.guards.probe_answers * config.generation.max_answer_tokens
+    )
+    logits = positions * files.read_config(config.actor.model).get_text_config().vocab_size
+    return int(size * logits + 3 * 4 * min(logits, LOG_SOFTMAX_ELEMENTS[on_cpu]))
 
 
 @dataclass(frozen=True)
@@ -217,7 +259,7 @@ def _trace(
             with _Tally(module, unseen) as tally:
                 with torch.autocast("cpu", dtype if autocast else None, enabled=autocast):
                     output = _forward(module, model.has_logits, shape)
-                chunks = output.split(max(1, _LOG_SOFTMAX_ELEMENTS[on_cpu] // output.shape[1]))
+                chunks = output.split(max(1, LOG_SOFTMAX_ELEMENTS[on_cpu] // output.shape[1]))
                 loss = torch.stack([checkpoint(_read, chunk, use_reentrant=False) for chunk in chunks]).sum()
                 del output, chunks
                 loss.backward()

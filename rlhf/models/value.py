@@ -49,14 +49,14 @@ class Format(Enum):
 
 
 def detect_format(location: str) -> Format:
+    if files.find(location, HEAD_FILE):
+        return Format.EXPORTED_CRITIC
     if files.adapter_base(location):
         saved = _weights(location, ("adapter_model.safetensors", "adapter_model.bin"))
         return (
             Format.CLASSIFIER if any(".score." in k or ".classifier." in k for k in saved) else Format.NO_HEAD
         )
     architectures = files.read_config(location).architectures or []
-    if files.find(location, HEAD_FILE):
-        return Format.EXPORTED_CRITIC
     if any(key.startswith((*_DEEPSPEED_CHAT_PREFIXES, "v_head.")) for key in _weights(location)):
         return Format.DEEPSPEED_CHAT
     is_classifier = any(name.endswith("ForSequenceClassification") for name in architectures)

@@ -11,11 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rlhf.data.prompt import Prompt
 from rlhf.guards.health import AnswerStats
-from rlhf.models.batch import Span
+from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span
 from rlhf.rollout.distribution import Distribution
-
-_CHUNK_ELEMENTS = {True: 2**21, False: 2**26}
-"""Of the fp32 copies that a log-softmax makes: on a CPU, and on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ def replay(
     chosen, floored_rows = levels.new_tensor(tokens)[:, None], levels.new_tensor(floored)
     bits = [answer.kept for answer in answers if answer.kept is not None]
     kept = torch.cat(bits) if bits else None
-    size = max(1, _CHUNK_ELEMENTS[logits.is_cpu] // logits.shape[1])
+    size = max(1, LOG_SOFTMAX_ELEMENTS[logits.is_cpu] // logits.shape[1])
 
     def read(chunk: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
         rows = slice(first, first + size)

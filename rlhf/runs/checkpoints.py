@@ -5,6 +5,8 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,17 +25,25 @@ _MANIFEST = "manifest.json"
 _KEPT = "kept-"
 _SHARD_ELEMENTS = 2**25
 """Tensors pass through host memory a shard at a time."""
+_BACKGROUND_BYTES = 2**26
+"""A smaller checkpoint reaches the disk in no time, and is finished at once."""
 
 Key = tuple[str, str, str]  # the model, the field and the tensor's name
 
 
 class Checkpoints:
-    """Every method is collective. Only the main rank touches the disk, so nodes need not share one."""
+    """Every method is collective. Only the main rank touches the disk, so nodes need not share one.
+
+    Saving only copies the tensors into the system's file cache. A thread then forces them onto the disk and
+    publishes the checkpoint, while training goes on. Until then it is a draft, which a resume ignores.
+    """
 
     def __init__(self, run_dir: Path, ranks: Ranks) -> None:
         self._root = run_dir / "checkpoints"
         self._ranks = ranks
         self._damaged: set[int] = set()
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: list[Future[None]] = []
 
     def save(
         self,
@@ -43,24 +53,30 @@ class Checkpoints:
         kept: Mapping[str, dict[str, Tensor]],
     ) -> None:
         """`kept` holds earlier weights of the first model, by field."""
+        self.wait()
         draft = draft_of(self._folder(step))
         self._ranks.on_main(lambda: self._clear_drafts(draft))
         self._damaged.discard(step)
-        shards = {}
+        shards = []
         try:
-            for number, keys in enumerate(_shard_keys(models)):
-                tensors = {"/".join(key): models[key[0]].read(key[2], key[1]) for key in keys}
-                name = f"tensors-{number:05}.safetensors"
-                shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
-            for field, weights in kept.items():
-                tensors = {f"{next(iter(models))}/{field}/{name}": tensor for name, tensor in weights.items()}
-                name = f"{_KEPT}{field}.safetensors"
-                shards[name] = self._ranks.on_main(partial(_write_shard, draft / name, tensors))
-            content = {"shards": shards, "updates": {n: m.updates for n, m in models.items()}, "state": state}
-            self._ranks.on_main(lambda: self._publish(step, content))
+            for name, tensors in _shards(models, kept):
+                shards.append(name)
+                self._ranks.on_main(partial(_write_shard, draft / name, tensors))
+                del tensors  # before the next are gathered
         except StorageError:
             self._ranks.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
             raise
+        # A copy, since the state goes on changing.
+        content = deepcopy({"updates": {name: m.updates for name, m in models.items()}, "state": state})
+        self._ranks.on_main(lambda: self._finish(step, shards, content))
+
+    def wait(self) -> None:
+        """Until the last checkpoint is published. Raises what went wrong on its way there."""
+        self._ranks.on_main(self._join)
+
+    def close(self) -> None:
+        """Lets the thread end, on any way out of a run. Not collective."""
+        self._writer.shutdown()
 
     def load(self, step: int, models: Mapping[str, Learner]) -> None:
         """Set the weights and the optimizers. Check `is_whole` first."""
@@ -93,6 +109,7 @@ class Checkpoints:
         return dict(self._ranks.on_main(lambda: self._manifest(step))["state"])
 
     def is_whole(self, step: int) -> bool:
+        self.wait()
         return self._ranks.on_main(lambda: self._is_whole(step))
 
     def newest_whole(self, note: Callable[[str], None]) -> int | None:
@@ -109,6 +126,7 @@ class Checkpoints:
         return None
 
     def steps(self) -> list[int]:
+        self.wait()
         return self._ranks.on_main(self._steps)
 
     def prune(self, newest: int, keep: int, protected: Collection[int | None]) -> None:
@@ -120,7 +138,18 @@ class Checkpoints:
                     with writing(self._root):
                         shutil.rmtree(self._folder(step).rename(draft_of(self._folder(step))))
 
-        self._ranks.on_main(remove_old)
+        def after_publishing(publishing: Future[None]) -> None:
+            if not publishing.exception():
+                remove_old()
+
+        if self._pending:
+            self._pending.append(self._writer.submit(after_publishing, self._pending[0]))
+        self._ranks.on_main(lambda: None if self._pending else remove_old())
+
+    def _join(self) -> None:
+        pending, self._pending = self._pending, []
+        for work in pending:
+            work.result()
 
     def _folder(self, step: int) -> Path:
         return self._root / f"step-{step:06}"
@@ -135,13 +164,24 @@ class Checkpoints:
                 shutil.rmtree(stale)
             draft.mkdir(parents=True)
 
-    def _publish(self, step: int, content: dict[str, Any]) -> None:
+    def _finish(self, step: int, shards: list[str], content: dict[str, Any]) -> None:
+        if sum(path.stat().st_size for path in draft_of(self._folder(step)).iterdir()) < _BACKGROUND_BYTES:
+            self._publish(step, shards, content)
+        else:
+            self._pending = [self._writer.submit(self._publish, step, shards, content)]
+
+    def _publish(self, step: int, shards: list[str], content: dict[str, Any]) -> None:
         folder = self._folder(step)
-        require_layout(content)
-        manifest = {"format_version": VERSION, "crc32": _checksum(content), "content": content}
-        with writing(folder):
-            write_synced(draft_of(folder) / _MANIFEST, json.dumps(manifest).encode())
-            publish(draft_of(folder), folder)
+        draft = draft_of(folder)
+        try:
+            with writing(folder):
+                content = {"shards": {name: _synced_checksum(draft / name) for name in shards}, **content}
+                require_layout(content)
+                manifest = {"format_version": VERSION, "crc32": _checksum(content), "content": content}
+                write_synced(draft / _MANIFEST, json.dumps(manifest).encode())
+                publish(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def _manifest(self, step: int) -> dict[str, Any]:
         manifest = json.loads((self._folder(step) / _MANIFEST).read_bytes())
@@ -162,6 +202,17 @@ class Checkpoints:
             raise
         except (OSError, ValueError, KeyError, TypeError):
             return False
+
+
+def _shards(
+    models: Mapping[str, Learner], kept: Mapping[str, dict[str, Tensor]]
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    for number, keys in enumerate(_shard_keys(models)):
+        name = f"tensors-{number:05}.safetensors"
+        yield name, {"/".join(key): models[key[0]].read(key[2], key[1]) for key in keys}
+    for field, weights in kept.items():
+        prefix = f"{next(iter(models))}/{field}/"
+        yield f"{_KEPT}{field}.safetensors", {prefix + name: tensor for name, tensor in weights.items()}
 
 
 def _shard_keys(models: Mapping[str, Learner]) -> Iterator[list[Key]]:
@@ -186,12 +237,15 @@ def _reset_optimizer(model: Learner) -> None:
             model.write(name, field, weight if field == "ema" else torch.zeros_like(weight))
 
 
-def _write_shard(path: Path, tensors: dict[str, Tensor]) -> int:
+def _write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     with writing(path):
         safetensors.torch.save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, path)
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
-        return _file_checksum(path)
+
+
+def _synced_checksum(path: Path) -> int:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+    return _file_checksum(path)
 
 
 def _file_checksum(path: Path) -> int:

@@ -1,7 +1,8 @@
-"""Writes a learner as a plain Hugging Face folder: fp32, whole, and with LoRA merged."""
+"""Writes a learner as a plain Hugging Face folder, in fp32 and with LoRA merged, or as its adapters alone."""
 
 import json
 import logging
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from rlhf.core.errors import InputError
 from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
-from rlhf.models.lora import merge_adapters
+from rlhf.models.lora import has_adapters, merge_adapters, save_adapters
 from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.storage import replacing_folder
@@ -23,13 +24,42 @@ from rlhf.runs.surroundings import restore_surroundings
 
 def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -> None:
     """Collective."""
-    tensors = {}
-    for name, tensor in chain(
-        ((name, model.read(name, WEIGHT)) for name in model.shapes), model.frozen_tensors()
-    ):
-        if ranks.is_main:
-            tensors[name] = tensor.to("cpu", copy=True)
+    tensors = _on_main(chain(_trained(model), model.frozen_tensors()), ranks)
     ranks.on_main(lambda: _write(model.module, tensors, vocabulary, folder))
+
+
+def can_export_adapter(model: Learner) -> bool:
+    return bool(model.module.adapter_base) and has_adapters(model.module)
+
+
+def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -> None:
+    """A PEFT folder that names the model it adapts. Collective."""
+    if not can_export_adapter(model):
+        raise InputError(
+            "An adapter needs a run with LoRA on a plain text model: not on another adapter, a part of a "
+            "multimodal model, or a model with code of its own. Export the whole model."
+        )
+    module, tensors = model.module, _on_main(_trained(model), ranks)
+
+    def write() -> None:
+        head, adapters = _under("head.", tensors), _under("transformer.", tensors)
+        with replacing_folder(folder) as draft:
+            save_adapters(
+                module.transformer, adapters, module.adapter_base, None if head else "CAUSAL_LM", draft
+            )
+            vocabulary.tokenizer.save_pretrained(draft)
+            if head:
+                save_file(head, draft / HEAD_FILE)
+
+    ranks.on_main(write)
+
+
+def _trained(model: Learner) -> Iterator[tuple[str, Tensor]]:
+    return ((name, model.read(name, WEIGHT)) for name in model.shapes)
+
+
+def _on_main(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if ranks.is_main}
 
 
 def _write(module: Any, tensors: dict[str, Tensor], vocabulary: Vocabulary, folder: Path) -> None:

@@ -17,13 +17,13 @@ import rlhf
 from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
-from rlhf.models.batch import Span, group, micro_batches, read_spans
+from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span, group, micro_batches, read_spans
 from rlhf.models.kv_cache import KVCache
 from rlhf.models.lean import lean_step
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import add_adapters
 from rlhf.models.value import Head, ValueModel, output_width
-from rlhf.rollout.answer import _CHUNK_ELEMENTS, replay
+from rlhf.rollout.answer import replay
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor
@@ -288,7 +288,7 @@ def test_a_log_softmax_in_chunks_equals_the_whole_one_and_is_not_kept(world, tmp
     model = placed(load_language_model(str(tmp_path), LoadOptions()))
     settings = {"max_answer_tokens": 100, "temperature": 0.8, "top_k": top_k}
     answers = answers_of(model, vocabulary, [[2]] * 8, floor=40, **settings)
-    answers *= 1 + 2 * _CHUNK_ELEMENTS[True] // (vocabulary.size * sum(len(a.tokens) for a in answers))
+    answers *= 1 + 2 * LOG_SOFTMAX_ELEMENTS[True] // (vocabulary.size * sum(len(a.tokens) for a in answers))
     distribution = Distribution(GenerationConfig(**settings), Floor(vocabulary, 40))
     tokens, levels = T([t for a in answers for t in a.tokens]), torch.cat([a.levels for a in answers])
     logits = torch.randn(len(tokens), vocabulary.size, requires_grad=True)
@@ -324,11 +324,12 @@ def test_a_fault_in_the_kv_cache_shows_in_logprob_mismatch(world, tmp_path, monk
 def test_kernels_for_ever_new_lengths_do_not_pile_up():
     program = """
 import os, psutil, torch
-from rlhf.engine.cpu.linear import speed_up_linear_layers
+from rlhf.engine.cpu.linear import limit_kernel_caches, speed_up_linear_layers
 for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.pop(cache, None)
 layer = torch.nn.Linear(384, 768).requires_grad_(False)
 torch.backends.cpu.get_cpu_capability = lambda: 'AVX512'
+limit_kernel_caches()
 speed_up_linear_layers(layer, None)
 sizes = []
 for rows in range(600, 0, -1):

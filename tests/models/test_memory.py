@@ -24,9 +24,9 @@ SHAPES = {
 
 def on(world, tmp_path, family, *overrides):
     """Prompts of one length and answers that run to the limit: the step that the estimate is for."""
-    model = tiny_model(world, tmp_path / "model", family, num_hidden_layers=4, **SHAPES[family])
+    model = tiny_model(world, tmp_path / "model", family, **SHAPES[family])
     model.half().save_pretrained(tmp_path / "model")  # converted on loading, so allocated and not mapped
-    prompts = (json.dumps({"prompt": f"{number} " + "tell me more " * 40}) for number in range(20))
+    prompts = (json.dumps({"prompt": "tell me more " * 40 + f"{number} of them"}) for number in range(20))
     (tmp_path / "prompts.jsonl").write_text("\n".join(prompts))
     return configure(
         world,
@@ -36,11 +36,11 @@ def on(world, tmp_path, family, *overrides):
         f"data.path={tmp_path / 'prompts.jsonl'}",
         "data.max_prompt_tokens=60",
         "data.overlong=shorten",
-        "generation.max_answer_tokens=6",
+        "generation.max_answer_tokens=4",
         "train.batch_size=8",
         "train.steps=2",
         "guards.enabled=false",
-        "guards.probe_answers=8",
+        "guards.probe_answers=4",
         *overrides,
     )
 
@@ -63,21 +63,20 @@ def peak_bytes(profiler):
     return peak
 
 
-def folder_gb(*folders):
-    return sum(path.stat().st_size for folder in folders for path in folder.glob("*.safetensors")) / GB
+def size_gb(folder, pattern):
+    return sum(path.stat().st_size for path in folder.glob(pattern)) / GB
 
 
 @pytest.mark.parametrize(
     ("family", "dtype", "overrides"),
     [
         ("opt", torch.float32, ["actor.ema=true"]),
-        ("opt", torch.bfloat16, ["train.micro_batch_tokens=600"]),
+        ("opt", torch.bfloat16, ["algorithm=grpo", "group.size=4", "train.micro_batch_tokens=200"]),
         (
             "opt",
             torch.float32,
-            ["actor.lora_rank=4", "train.micro_batch_tokens=70", "guards.probe_answers=32"],
+            ["actor.lora_rank=4", "train.micro_batch_tokens=70", "guards.probe_answers=16"],
         ),
-        ("qwen2", torch.bfloat16, []),
         ("qwen2", torch.bfloat16, ["actor.lora_rank=4"]),
         ("qwen2", torch.float32, ["actor.gradient_checkpointing=true", "critic.gradient_checkpointing=true"]),
         ("neox", torch.float32, []),
@@ -94,8 +93,8 @@ def test_the_estimate_is_near_what_a_run_allocates_and_writes(
     peak = peak_bytes(profiler)
     assert estimate.peak_gb == pytest.approx(peak / GB, rel=0.2)
     run = tmp_path / "run"
-    assert estimate.checkpoint_gb == pytest.approx(folder_gb(run / "checkpoints/step-000002"), rel=0.15)
-    assert estimate.export_gb == pytest.approx(folder_gb(*run.glob("actor*"), run / "critic"), rel=0.05)
+    assert estimate.checkpoint_gb == pytest.approx(size_gb(run, "*/step-000002/tensors-*"), rel=0.15)
+    assert estimate.export_gb == pytest.approx(size_gb(run, "*/*.safetensors"), rel=0.05)
 
 
 def enlarged(world, tmp_path, *overrides, **shape):

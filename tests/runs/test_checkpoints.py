@@ -1,13 +1,16 @@
+import errno
 import json
 import resource
 import shutil
 import signal
+from threading import Event
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.runs import checkpoints
 from tests.helpers import (
     config_file,
     configure,
@@ -91,6 +94,45 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(world, tmp_pa
         "step-000002",
     ]
     assert_same_run(resume(world, tmp_path), alone)
+
+
+@pytest.fixture
+def in_background(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_BACKGROUND_BYTES", 0)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_a_kill_then_is_safe(
+    world, tmp_path, alone, monkeypatch, in_background
+):
+    run, killed, released, sync = tmp_path / "run", tmp_path / "killed", Event(), checkpoints._synced_checksum
+
+    def slow_disk(path):
+        assert "step-000004" not in str(path) or released.wait(60)
+        return sync(path)
+
+    def after_the_next_step(trainer, step):
+        if step == 6:
+            shutil.copytree(run, killed)
+            released.set()
+
+    monkeypatch.setattr(checkpoints, "_synced_checksum", slow_disk)
+    train_with(configure(world, run, *SETTINGS, "checkpoint.keep=1"), after_the_next_step)
+    assert (killed / "checkpoints/step-000002").exists() and not (killed / "checkpoints/step-000004").exists()
+    assert_same_run(resume(world, killed), alone)
+
+
+def test_a_failure_in_the_background_is_raised_and_prunes_nothing(
+    world, tmp_path, monkeypatch, in_background
+):
+    def full_disk(path, content, write=checkpoints.write_synced):
+        if "step-000002" in str(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content)
+
+    monkeypatch.setattr(checkpoints, "write_synced", full_disk)
+    with pytest.raises(rlhf.InputError, match=r"Cannot write .*step-000002: No space.*--resume"):
+        rlhf.train(configure(world, tmp_path, *SETTINGS, "train.steps=2", "checkpoint.keep=1"))
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000"]
 
 
 def test_a_reward_outage_ends_in_a_checkpoint(world, tmp_path):

@@ -17,15 +17,18 @@ _CACHED_WEIGHT = 2**18
 _FEW_ROWS = range(3, 97)
 
 
-def speed_up_linear_layers(module: nn.Module, gradients: GradientBlock | None) -> None:
-    """`gradients` is None for a frozen module."""
-    # oneDNN and torch's wrapper each keep 1,024 kernels of about 1 MB, and every packed length is a new one.
+def limit_kernel_caches() -> None:
+    """oneDNN and torch's wrapper each keep 1,024 kernels of about 1 MB, and each length is a new one."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "32")
+
+
+def speed_up_linear_layers(module: nn.Module, gradients: GradientBlock | None) -> None:
+    """`gradients` is None for a frozen module."""
     for layer in module.modules():
         # A subclass may compute something else.
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _LARGE_WEIGHT:  # type: ignore[operator]
-            layer.forward = partial(_forward, layer, gradients)  # type: ignore[method-assign]
+            layer.forward = partial(_forward, layer, gradients)
 
 
 def _forward(layer: Any, gradients: GradientBlock | None, input: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from rlhf.loop.updates import Updates
 from rlhf.rewards.junk import profile_reward
 from rlhf.rewards.total import Scores
 from rlhf.rollout.sampler import Rollout
-from rlhf.runs.export import export
+from rlhf.runs.export import can_export_adapter, export, export_adapter
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
 from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups
@@ -145,7 +145,11 @@ class RLTask:
         return as_evaluation(self.evaluator.evaluate(self.actor, admitted, self.judge.held_out_reference))
 
     def export(self, learner: str, folder: Path) -> None:
-        export(self.learners[learner], self.parts.sampler.vocabulary, folder, self.engine.ranks)
+        model, vocabulary, ranks = self.learners[learner], self.parts.sampler.vocabulary, self.engine.ranks
+        write = export_adapter if model is not self.actor and can_export_adapter(model) else export
+        write(model, vocabulary, folder, ranks)
+        if folder.name == "actor" and can_export_adapter(model):
+            export_adapter(model, vocabulary, folder.with_name("adapter"), ranks)
 
     def _held_back(self, rollout: Rollout, scores: Scores, pace: Pace) -> list[tuple[float, str]]:
         faults = self.baseline.faults(rollout.stats, pace.policy.ever_tightened)
