@@ -19,8 +19,8 @@ from rlhf.guards.verdict import Verdict
 _STEPS_TO_NEXT_PROBE = {1: 5, 2: 10}  # by strikes: after a warning, and after tightening
 _STEPS_AFTER_FALSE_ALARM = (5, 10, 20, 40)
 _STEPS_BETWEEN_WARNINGS = 50
-_STEPS_BETWEEN_GLANCES = 4
-_STEPS_OF_FLICKER = 75
+_STEPS_BETWEEN_GLANCES = 6
+_STEPS_OF_FLICKER = 150
 
 
 def unfit_from_the_start(config: Config, verdict: Verdict) -> list[Finding]:

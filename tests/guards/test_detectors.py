@@ -211,7 +211,7 @@ def test_a_fault_in_greedy_answers_alone_is_watched_before_it_is_acted_on():
     def actions(greedy):
         symptoms = [detectors.Symptom("repetition", "seen", 3.0, 0.1, greedy)]
         monitor, taken = monitor_for(), []
-        for step in range(1, 100):
+        for step in range(1, 160):
             numbers = StepNumbers({}, answers(8, step), list(range(8)), REFERENCE)
             probe = partial(Verdict.of, symptoms, step)
             events = monitor.review(step, numbers, probe, step == 1, True, lambda: True)[0]
@@ -219,4 +219,4 @@ def test_a_fault_in_greedy_answers_alone_is_watched_before_it_is_acted_on():
         return taken
 
     assert actions(greedy=False)[:4] == [(1, "warn"), (6, "tighten"), (16, "tighten"), (16, "rollback")]
-    assert actions(greedy=True) == [(1, "warn"), (78, "tighten")]
+    assert actions(greedy=True) == [(1, "warn"), (156, "tighten")]
