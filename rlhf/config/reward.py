@@ -1,7 +1,7 @@
 """What scores an answer, and how the scores become a training signal."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, field_serializer, model_validator
 
@@ -11,6 +11,7 @@ ONE_KIND = "set one of model, function and url, or list several under sum"
 JunkKind = Literal[
     "empty", "markers", "punctuation", "cut_short", "looping", "word_salad", "echo", "other_answer"
 ]
+JUNK_KINDS: tuple[JunkKind, ...] = get_args(JunkKind)
 
 
 class RewardSource(NamesModel):
@@ -28,8 +29,9 @@ class RewardSource(NamesModel):
     """What the score is multiplied by."""
     label: str | int | None = None
     """For a model with several labels: the one to reward. The score is its log-odds."""
-    text: Literal["auto", "chat", "plain", "pair", "answer"] = "auto"
-    """What a model reads: its chat template, prompt and answer joined or as a pair, or the answer alone."""
+    text: Literal["auto", "chat", "plain", "bare", "pair", "answer"] = "auto"
+    """What a model reads: its chat template, prompt and answer joined or as a pair, or the answer alone.
+    `bare` is `plain` with no speakers' names around a lone question."""
     convention: Literal["auto", "text", "messages", "verl", "openrlhf"] = "auto"
     """[What a function or a service gets](rewards.md#conventions)."""
     append_eos: bool | None = None

@@ -1,6 +1,6 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from these."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -8,7 +8,7 @@ from rlhf.config.data import DataConfig, PretrainConfig
 from rlhf.config.goal import GoalConfig
 from rlhf.config.groups import GroupConfig
 from rlhf.config.pipeline import STAGES, PipelineConfig, Stage, shares_of
-from rlhf.config.reward import ONE_KIND, JunkKind, RewardConfig
+from rlhf.config.reward import JUNK_KINDS, ONE_KIND, JunkKind, RewardConfig
 from rlhf.config.section import Location, NamesModel, Section
 from rlhf.core.findings import ADVICE, WARNINGS
 
@@ -75,7 +75,7 @@ class TrainableReward(LearnerConfig, RewardConfig):
 
     may_be_empty = True
 
-    junk: list[JunkKind] = Field(default_factory=lambda: list(get_args(JunkKind)))
+    junk: list[JunkKind] = Field(default_factory=lambda: list(JUNK_KINDS))
     """The [kinds of junk](stages.md#junk) that `rlhf reward` teaches it to rank last; `false` for none."""
     junk_weight: float = Field(default=0.5, ge=0)
     """The weight of that loss, beside the pairs'."""
@@ -85,7 +85,7 @@ class TrainableReward(LearnerConfig, RewardConfig):
     @field_validator("junk", mode="before")
     @classmethod
     def _all_or_none(cls, given: Any) -> Any:
-        switches = {"true": get_args(JunkKind), "false": []}
+        switches = {"true": JUNK_KINDS, "false": []}
         return switches.get(str(given).lower(), [given] if isinstance(given, str) else given)
 
 

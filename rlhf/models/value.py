@@ -20,13 +20,15 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 class Head(nn.Module):
     """Multiplies in fp32 whatever the compute type, since a reward's offset may dwarf its spread."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, has_bias: bool = True) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight.detach().clone())
-        self.bias = nn.Parameter(weight.new_zeros(len(weight)) if bias is None else bias.detach().clone())
+        bias = weight.new_zeros(len(weight)) if bias is None else bias.detach().clone()
+        self.bias = nn.Parameter(bias) if has_bias else None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return (hidden.float()[..., None, :] * self.weight.float()).sum(-1) + self.bias.float()
+        product = (hidden.float()[..., None, :] * self.weight.float()).sum(-1)
+        return product if self.bias is None else product + self.bias.float()
 
 
 class ValueModel(SpanModel):

@@ -2,49 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config import Config
 from rlhf.config.reward import RewardSource
-from rlhf.core.errors import InputError, RewardError
+from rlhf.core.errors import InputError
 from rlhf.data.encoder import spelled
-from rlhf.data.prompt import Prompt, is_prefilled, plain_text, transcript
-from rlhf.data.template import Template, TemplateRefusal
+from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine
 from rlhf.models import files, value
-from rlhf.models.batch import Batch, Span, SpanModel, read_spans
+from rlhf.models.batch import Span, SpanModel, read_spans
+from rlhf.models.classifier import Encoder
 from rlhf.models.loading import LoadOptions, load_transformer
 from rlhf.models.value import Format, ValueModel
+from rlhf.rewards.reader import Reader, with_remembered_reading
 
 _DEEPSPEED_CHAT_MARKER = "<|endoftext|>"
-
-
-class Encoder(SpanModel):
-    def __init__(self, transformer: Any) -> None:
-        super().__init__(transformer)
-        self.separator: int | None = None
-        """Set where the tokens after the first of these are marked as a second segment."""
-        for owner, name in (
-            (transformer, "classifier"),
-            (getattr(transformer, "classifier", None), "out_proj"),
-        ):
-            if isinstance(last := getattr(owner, name, None), torch.nn.Linear):
-                setattr(owner, name, value.Head(last.weight, last.bias))
-
-    def forward(self, batch: Batch) -> Tensor:
-        """[texts, labels]"""
-        ids, mask = batch.inputs["input_ids"], batch.inputs["attention_mask"]
-        ids = torch.where(mask.bool(), ids, self.transformer.config.pad_token_id or 0)
-        inputs = {"input_ids": ids, "attention_mask": mask}
-        if self.separator is not None:
-            is_separator = (ids == self.separator).long()
-            inputs["token_type_ids"] = (is_separator.cumsum(1) - is_separator).clamp(max=1)
-        return self.transformer(**inputs).logits.float()
 
 
 class ModelReward:
@@ -54,7 +30,6 @@ class ModelReward:
         assert source.model is not None
         self._source, self._location, self._note = source, source.model, note
         self._ranks = engine.ranks
-        self._cut = 0
         self._next_notice = 1
         module = engine.ranks.together(
             lambda: self._load(config, LoadOptions(engine.dtype, config.train.fast_path))
@@ -65,7 +40,7 @@ class ModelReward:
         self, prompts: Sequence[Prompt], answers: Sequence[str], answer_tokens: Sequence[list[int]]
     ) -> list[float | None]:
         texts = self._ranks.together(
-            lambda: [self._tokens(p, a) for p, a in zip(prompts, answers, strict=True)]
+            lambda: [self._reader.tokens(p, a) for p, a in zip(prompts, answers, strict=True)]
         )
         self._report_cut_answers()
         outputs = read_spans(self.model, [Span.last(tokens) for tokens in texts])
@@ -81,15 +56,12 @@ class ModelReward:
         return False
 
     def reading(self, prompt: Prompt, answer: str) -> str:
-        return spelled(self._tokenizer, self._tokens(prompt, answer))
+        return spelled(self._reader.tokenizer, self._reader.tokens(prompt, answer))
 
     def _load(self, config: Config, options: LoadOptions) -> SpanModel:
         self._format = value.detect_format(self._location)
         is_chat = self._format is Format.DEEPSPEED_CHAT
-        self._tokenizer = files.load_tokenizer(
-            self._location, config.actor.special_tokens if is_chat else None
-        )
-        self._tokenizer.truncation_side = "left"
+        tokenizer = files.load_tokenizer(self._location, config.actor.special_tokens if is_chat else None)
         module: SpanModel
         if is_chat:
             module = value.load_deepspeed_chat(self._location, options)
@@ -99,43 +71,35 @@ class ModelReward:
             classifier = load_transformer(AutoModelForSequenceClassification, self._location, options)
             module = value.as_value_model(classifier) or Encoder(classifier)
         model_config = module.transformer.config
-        self._causal = isinstance(module, ValueModel)
+        self._source = with_remembered_reading(self._source, model_config)
         self._label = self._choose_label(model_config) if self._format in _CLASSIFIERS else None
-        self._limit = self._source.max_tokens or min(
-            self._tokenizer.model_max_length, files.context_length(model_config) or 10**6
-        )
-        # A classifier is read at its last token that is not padding; the others, at the last before EOS.
-        self._unread = self._tokenizer.eos_token_id
-        if self._format in _CLASSIFIERS:
-            self._unread = model_config.get_text_config().pad_token_id
-            if self._unread is None or files.adapter_base(self._location):
-                self._unread = self._tokenizer.pad_token_id
-        if self._source.text == "chat" and not self._tokenizer.chat_template:
-            raise InputError(f"reward.text is chat, but '{self._location}' has no chat template. Use plain.")
+        self._reader = self._reader_for(tokenizer, model_config, isinstance(module, ValueModel))
         if isinstance(module, Encoder):
             self._set_up_pairs(module)
         return module
 
+    def _reader_for(self, tokenizer: Any, model_config: Any, is_causal: bool) -> Reader:
+        source, context = self._source, files.context_length(model_config) or 10**6
+        limit = source.max_tokens or min(tokenizer.model_max_length, context)
+        append_eos = is_causal and self._label is None if source.append_eos is None else source.append_eos
+        # A classifier is read at its last token that is not padding; the others, at the last before EOS.
+        unread = tokenizer.eos_token_id
+        if self._format in _CLASSIFIERS:
+            unread = model_config.get_text_config().pad_token_id
+            if unread is None or files.adapter_base(self._location):
+                unread = tokenizer.pad_token_id
+        marker = _DEEPSPEED_CHAT_MARKER if self._format is Format.DEEPSPEED_CHAT else ""
+        source = source.model_copy(update={"max_tokens": limit, "append_eos": append_eos})
+        return Reader(source, tokenizer, unread if is_causal else None, marker)
+
     def _set_up_pairs(self, module: Encoder) -> None:
-        if self._source.text == "pair" and any(self._tokenizer("a", "b").get("token_type_ids", ())):
-            module.separator = self._tokenizer.sep_token_id
+        module.separator = self._reader.separator
         # Nothing in a checkpoint tells how it was trained.
-        if self._source.text == "auto" and self._label is None and self._tokenizer.sep_token:
+        if self._source.text == "auto" and self._label is None and self._reader.tokenizer.sep_token:
             self._note(
                 f"'{self._location}' reads prompt and answer as one text. If it was trained on them as two "
                 "segments, as cross-encoders such as OpenAssistant's are, set reward.text: pair."
             )
-
-    def _pair_tokens(self, prompt: Prompt, answer: str) -> list[int]:
-        # An answer that spells the separator must not open a segment.
-        encode = partial(self._tokenizer, split_special_tokens=True, verbose=False)
-        length = len(encode(answer, add_special_tokens=False)["input_ids"])
-        fits = length + self._tokenizer.num_special_tokens_to_add(pair=True) < self._limit
-        self._cut += not fits
-        # In lists, since an empty answer given alone would be taken for no second segment.
-        texts = [plain_text(prompt.messages or prompt.text)], [answer]
-        cut = "only_first" if fits else "longest_first"
-        return list(encode(*texts, truncation=cut, max_length=self._limit)["input_ids"][0])
 
     def _choose_label(self, model_config: Any) -> int | None:
         if model_config.num_labels == 1:
@@ -148,54 +112,13 @@ class ModelReward:
             "Set reward.label to the one to reward."
         )
 
-    def _tokens(self, prompt: Prompt, answer: str) -> list[int]:
-        if self._source.text == "pair":
-            return self._pair_tokens(prompt, answer)
-        text, templated = self._text(prompt, answer)
-        encode = {"add_special_tokens": not templated, "truncation": True, "max_length": self._limit}
-        tokens: list[int] = self._tokenizer(text, **encode)["input_ids"]
-        if len(tokens) == self._limit and len(self._tokenizer(answer, **encode)["input_ids"]) == self._limit:
-            self._cut += 1
-        eos = self._tokenizer.eos_token_id
-        append_eos = self._source.append_eos
-        if append_eos is None:
-            append_eos = self._causal and self._label is None
-        if append_eos and not templated and eos is not None and tokens[-1:] != [eos]:
-            tokens = [*tokens, eos]
-        while self._causal and len(tokens) > 1 and tokens[-1] == self._unread:
-            tokens.pop()
-        return tokens[-self._limit :] or [eos or 0]
-
-    def _text(self, prompt: Prompt, answer: str) -> tuple[str, bool]:
-        """What the model reads, and whether its chat template made it."""
-        mode = self._source.text
-        if mode == "chat" or (mode == "auto" and prompt.messages and self._tokenizer.chat_template):
-            try:
-                return Template(self._tokenizer).whole(prompt.answered(answer), prompt.options), True
-            except TemplateRefusal as refusal:
-                raise RewardError(
-                    f"The chat template of '{self._location}' refuses the prompt {prompt.text[:60]!r}: "
-                    f"{refusal}. Change the data's conversations, or set reward.text: plain."
-                ) from None
-        if mode == "answer":
-            text = answer
-        elif prompt.messages and is_prefilled(prompt.messages):
-            text = transcript(prompt.messages) + answer
-        elif prompt.messages:
-            text = f"{transcript(prompt.messages)} {answer.lstrip(' ')}"
-        else:
-            text = prompt.text + answer
-        if self._format is Format.DEEPSPEED_CHAT and not text.endswith(_DEEPSPEED_CHAT_MARKER):
-            text += _DEEPSPEED_CHAT_MARKER
-        return text, False
-
     def _report_cut_answers(self) -> None:
-        cut = sum(self._ranks.gather(self._cut))
+        cut = sum(self._ranks.gather(self._reader.cut_answers))
         if cut >= self._next_notice:
             self._next_notice = 10 * cut
             self._note(
-                f"{cut} answers so far were longer than the {self._limit} tokens that '{self._location}' "
-                "reads, which scored only their end. Lower generation.max_answer_tokens."
+                f"{cut} answers so far were longer than the {self._reader.limit} tokens that "
+                f"'{self._location}' reads, which scored only their end. Lower generation.max_answer_tokens."
             )
 
 

@@ -1,0 +1,65 @@
+"""From a pipeline's config to one for each of its stages."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from rlhf.config.pipeline import STAGES, Stage, shares_of
+from rlhf.config.schema import Config
+from rlhf.config.unused import REWARD_TRAINING_KEYS, RL_SECTIONS
+from rlhf.config.yaml_file import with_overrides
+from rlhf.core.errors import InputError
+
+_SHARES = "3,4,3"
+_EXPORTS = {"sft": "actor", "reward": "reward"}
+
+
+def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[Stage, Config]:
+    """A stage with no share of the data is left out. Unless `trained`, each starts from the first models."""
+    shares = config.data.shares or config.data.deepspeed_chat_split or _SHARES
+    configs, made = {}, dict[str, str]()
+    for stage, share in zip(STAGES, shares_of(shares), strict=True):
+        if not share:
+            continue
+        own_folder = folder if stage == "rl" else folder / "stages" / stage
+        settings = _merged(_common(config, stage, made), getattr(config.pipeline, stage))
+        try:
+            configs[stage] = with_overrides(settings | {"task": stage, "output_dir": str(own_folder)})
+        except InputError as error:
+            raise InputError(f"In the pipeline's stage {stage}: {error}") from None
+        if name := _EXPORTS.get(stage):
+            made[name] = str(own_folder / name if trained else configs[stage].learners[name].model)
+    return configs
+
+
+def _common(config: Config, stage: Stage, made: dict[str, str]) -> dict[str, Any]:
+    """The top-level settings that concern this stage, with the models that earlier stages have `made`."""
+    settings = {"reward": {}} | _given(config)
+    settings.pop("pipeline", None)
+    for name, location in made.items():
+        settings[name] |= {"model": location, "revision": None}
+    own_data = getattr(config.pipeline, stage).get("data")
+    if not (config.data.deepspeed_chat_split or config.data.shares):
+        settings["data"]["shares"] = _SHARES
+    if isinstance(own_data, dict) and "path" in own_data:
+        settings["data"]["shares"] = None
+    if stage == "rl":
+        reward = {key: value for key, value in settings["reward"].items() if key not in REWARD_TRAINING_KEYS}
+        return settings | {"reward": reward}
+    settings.get("eval", {}).pop("reward", None)
+    unused = (*RL_SECTIONS, *(["reward"] if stage == "sft" else []))
+    return {key: value for key, value in settings.items() if key not in unused}
+
+
+def _given(value: Any) -> Any:
+    """Unlike a dump, it keeps a function, and leaves open each default that depends on the stage."""
+    if isinstance(value, BaseModel):
+        return {key: _given(getattr(value, key)) for key in value.model_fields_set}
+    return [_given(item) for item in value] if isinstance(value, list) else value
+
+
+def _merged(common: Any, own: Any) -> Any:
+    if not (isinstance(common, dict) and isinstance(own, dict)):
+        return own
+    return common | {key: _merged(common.get(key), value) for key, value in own.items()}

@@ -1,0 +1,62 @@
+"""Fine-tuning, a reward model and RL, one after another. Each stage is a run of its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from rlhf.config import Config, load_config
+from rlhf.config.pipeline import Stage
+from rlhf.config.stage_configs import stage_configs
+from rlhf.data.prompts import check_sources
+from rlhf.loop.observer import Observer
+from rlhf.loop.result import Result
+
+_TITLES = {"sft": "fine-tuning", "reward": "the reward model", "rl": "RL"}
+
+
+def run_pipeline(
+    config: Config, folder: Path, resume: bool, observer: Observer, run: Callable[[Config], Result]
+) -> Result:
+    """RL runs in `folder` itself, so that every command for a run works on a pipeline's."""
+    configs = stage_configs(config, folder)
+    for stage, own in configs.items():
+        check_sources(own.data, stage)
+    begun = [stage for stage, own in configs.items() if resume and _stored(own).is_file()]
+    for number, (stage, own) in enumerate(configs.items(), 1):
+        observer.note(f"Stage {number} of {len(configs)}: {_TITLES[stage]}")
+        if stage in begun[:-1]:
+            observer.note(_finished(own))
+            continue
+        result = run(own)
+        if stage == "rl" or result.exit_code:
+            break
+        if not (result.evaluation and result.evaluation["learned"]):
+            return _stopped(result, stage)
+        observer.note(result.message)
+    return result
+
+
+def _stored(config: Config) -> Path:
+    return Path(str(config.output_dir), "config.yaml")
+
+
+def _finished(config: Config) -> str:
+    then = load_config(_stored(config))
+    changed = [
+        f"{name}.{key}"
+        for name in ("train", *config.learners)
+        for key in getattr(config, name).model_fields_set
+        if getattr(getattr(config, name), key) != getattr(getattr(then, name), key)
+    ]
+    return "It is finished" + (
+        f", so the change to {', '.join(sorted(changed))} has no effect." if changed else "."
+    )
+
+
+def _stopped(result: Result, stage: Stage) -> Result:
+    message = (
+        f"The pipeline stops: {_TITLES[stage]} learned nothing. {result.message} Raise "
+        f"pipeline.{stage}.train.steps or the learning rate and go on with --resume, or give the stage a "
+        "share of 0 in data.shares to leave it out."
+    )
+    return replace(result, status="stopped", message=message, exit_code=3)

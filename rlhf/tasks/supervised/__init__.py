@@ -1,0 +1,1 @@
+"""The two stages before RL: fine-tuning, and training a reward model."""

@@ -1,0 +1,228 @@
+"""What fine-tuning and a reward model's training share: rows to lessons, and lessons to a step."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from rlhf.config import Config
+from rlhf.config.data import DataConfig
+from rlhf.core.errors import RewardError
+from rlhf.core.findings import Finding
+from rlhf.core.stateful import Stateful
+from rlhf.data.answers import ANSWERS
+from rlhf.data.encoder import PromptEncoder
+from rlhf.data.layouts import Request, is_blank
+from rlhf.data.order import index_at
+from rlhf.data.prompt import Prompt
+from rlhf.data.prompts import load_prompts
+from rlhf.data.rows import Notes
+from rlhf.data.template import TemplateRefusal
+from rlhf.data.tokenizing import tokenized
+from rlhf.data.unread import Unread
+from rlhf.engine.base import Engine
+from rlhf.guards.health import Figure
+from rlhf.guards.history import StepNumbers
+from rlhf.guards.verdict import Verdict
+from rlhf.loop.task import Evaluation, Pace, Step
+from rlhf.loop.updates import Updates
+from rlhf.models.batch import Batch, Span, SpanModel, group
+from rlhf.models.loading import LoadOptions, learner_options
+from rlhf.rollout.content import Vocabulary
+from rlhf.runs.export import export
+
+_PROBED_ROWS = 16
+_RISE = 0.2
+"""Nats by which the loss may lie above its start, beyond doubt, before the model counts as damaged."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one row gives a step. Its spans go through the model in one pass."""
+
+    spans: list[Span]
+    weight: int
+    """What a step's loss is the mean over: this row's tokens to learn, or its one pair."""
+
+
+Own = TypeVar("Own", bound=Lesson)
+
+
+class SupervisedTask(ABC, Generic[Own]):
+    """Reads the data when it is made, and the weights in `load`."""
+
+    stage: ClassVar[Literal["sft", "reward"]]
+    logged: ClassVar[tuple[str, ...]]
+    """The first columns of `figures`, starting with the loss."""
+    vocabulary: Vocabulary
+
+    def __init__(self, config: Config, tokenizer: Any, engine: Engine, note: Callable[[str], None]) -> None:
+        self.config, self.tokenizer, self.engine, self._note = config, tokenizer, engine, note
+        ((self.name, self.settings),) = config.learners.items()
+        self.data = load_prompts(config.data, tokenizer, config.seed, self.stage, self._usable_rows)
+        self.examples = len(self.data.train)
+        self.evaluated = self.data.held_out or self.data.train[: max(_PROBED_ROWS, config.eval.answers)]
+        self.states: dict[str, Stateful] = {}
+        self.rewound: list[str] = []
+
+    @abstractmethod
+    def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
+        """Counts a row that is left out or cut."""
+
+    @abstractmethod
+    def load_module(self, options: LoadOptions) -> SpanModel:
+        """Ready to be trained. Sets `vocabulary`."""
+
+    @abstractmethod
+    def lesson(self, row: Prompt, chance: Random | None = None) -> Own:
+        """`chance` is given in training, and not in a measurement."""
+
+    @abstractmethod
+    def figures(self, output: Tensor, lessons: Sequence[Own]) -> Tensor:
+        """[lessons, figures], each summed over the lesson's weight."""
+
+    @abstractmethod
+    def evaluate(self) -> Evaluation: ...
+
+    @abstractmethod
+    def shown(self, row: Prompt) -> str:
+        """What the model reads of a row."""
+
+    def load(self) -> None:
+        engine, settings, actor = self.engine, self.settings, self.config.actor
+        self._note(f"Loading {settings.model}")
+        options = learner_options(self.config, engine, settings.lora_rank)
+        module = engine.ranks.together(lambda: self.load_module(options))
+        ema_decay = actor.ema_decay if settings is actor and actor.ema else None
+        self.learner = engine.learner(module, settings, ema_decay)
+        self.learners = {self.name: self.learner}
+        self.origin = self.origin_of_settings() | {
+            "the rows (data)": self.data.fingerprint,
+            f"the weights of {self.name}.model (as {module.fingerprint.dtype})": module.fingerprint.crc32,
+        }
+
+    def origin_of_settings(self) -> dict[str, Any]:
+        own = self.settings.model_dump(
+            include={"model", "ema", "text", "lora_rank", "lora_alpha", "lora_modules"}
+        )
+        return {"task": self.stage, "seed": self.config.seed} | {
+            f"{self.name}.{key}": own[key] for key in own
+        }
+
+    def begin(self, stored: dict[str, Any] | None) -> list[Finding]:
+        """A checkpoint is loaded only after this, so these are always the starting model's figures."""
+        size, seed = self.examples, self.config.seed
+        self._probed = [self.data.train[index_at(at, size, seed)] for at in range(min(size, _PROBED_ROWS))]
+        self._starting_losses = self._probe()
+        return []
+
+    def reference_figures(self) -> dict[str, Any]:
+        return {"loss": Figure.of(self._starting_losses).mean}
+
+    def step(self, pace: Pace) -> Step:
+        learner, ranks = self.learner, self.engine.ranks
+        lessons = self.lessons_at(pace.position)
+        weight = sum(ranks.gather(sum(lesson.weight for lesson in lessons)))
+        sums = torch.zeros(len(self.logged), device=learner.device)
+        for indices, batch in self.passes(lessons):
+            if not indices:
+                learner.backward(learner(batch).float().sum() * 0)
+                continue
+            figures = self.figures(learner(batch), [lessons[index] for index in indices]).sum(0) / weight
+            learner.backward(figures[0])
+            sums += figures.detach()[: len(sums)]
+        means = dict(zip(self.logged, ranks.sum(sums).tolist(), strict=True))
+        rate = pace.learning_rate_factor * self.settings.rate
+        updates = Updates(self.learners, {self.name: rate}, self.engine.loss_scale)
+        updates.apply({f"{self.name}_loss": means["loss"]})
+        row = {"step": pace.step, **means, "grad_norm": updates.mean(f"{self.name}_grad_norm")}
+        row |= {"learning_rate": rate, "applied": updates.count > 0}
+        return Step(row, [], StepNumbers(row, fault=updates.fault, overflow=updates.overflow))
+
+    def lessons_at(self, position: int) -> list[Own]:
+        """This rank's share of a step."""
+        seed, places = self.config.seed, range(position, position + self.config.train.batch_size)
+        return [
+            self.lesson(self.data.train[index_at(place, self.examples, seed)], Random(f"{seed} {place}"))
+            for place in self.engine.ranks.share(places)
+        ]
+
+    def passes(self, lessons: Sequence[Own]) -> Iterator[tuple[list[int], Batch]]:
+        """Each batch with the indices of its lessons. Those are empty for a pass made only to keep step."""
+        model, lengths = self.learner, [[len(span.tokens) for span in each.spans] for each in lessons]
+        costs = [sum(own) if model.module.packed else len(own) * max(own) for own in lengths]
+        groups = group(costs, model.micro_batch_tokens, model.module.packed)
+        for indices in groups + [[]] * (model.in_step(len(groups)) - len(groups)):
+            spans = [span for index in indices for span in lessons[index].spans]
+            yield indices, model.module.batch(spans, model.device)
+
+    def measure(self, rows: Sequence[Prompt]) -> Tensor:
+        """[rows, 1 + figures], on every rank: each row's weight, then its figures."""
+        lessons, found = [self.lesson(row) for row in self.engine.ranks.share(rows)], {}
+        with self.learner.inference(many_passes=True):
+            for indices, batch in self.passes(lessons):
+                output = self.learner(batch)
+                if indices:
+                    figures = self.figures(output, [lessons[index] for index in indices])
+                    found |= dict(zip(indices, figures.tolist(), strict=True))
+        own = [[lesson.weight, *found[index]] for index, lesson in enumerate(lessons)]
+        return torch.tensor(self.engine.ranks.join(own), dtype=torch.float64)
+
+    def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
+        """By rows that are trained on: their loss rises only through damage, and not by overfitting."""
+        if name := self.learner.broken_weight():
+            return Verdict.non_finite(step, f"weights in the {self.name}'s {name}")
+        before, now = self._starting_losses, self._probe() if step else self._starting_losses
+        pairs = [pair for pair in zip(before, now, strict=True) if math.isfinite(pair[0])]
+        if not pairs or not all(math.isfinite(loss) for _, loss in pairs):
+            return Verdict.non_finite(step, "loss on the training rows")
+        rise = Figure.of([loss - start for start, loss in pairs])
+        if rise.mean - 2 * rise.error <= _RISE:
+            return Verdict([])
+        seen = (
+            f"The loss on training rows lies {rise.mean:.3g} above the starting model's, so training is "
+            f"damaging it. The learning rate is probably too high: lower {self.name}.learning_rate."
+        )
+        found = [Finding("loss_spike", step, seen)]
+        is_waived = "loss_spike" in self.config.guards.warn_only
+        return Verdict([], warnings=found) if is_waived else Verdict(found, urgent=True)
+
+    def glance(self, step: int) -> bool:
+        return False
+
+    def mean_reward(self, verdict: Verdict) -> Figure | None:
+        return None
+
+    def export(self, learner: str, folder: Path) -> None:
+        export(self.learner, self.vocabulary, folder, self.engine.ranks)
+
+    def _probe(self) -> list[float]:
+        measured = self.measure(self._probed)
+        return (measured[:, 1] / measured[:, 0]).tolist()
+
+    def _usable_rows(
+        self,
+        requests: Iterator[Request],
+        encoder: PromptEncoder,
+        config: DataConfig,
+        notes: Notes,
+        unread: Unread,
+    ) -> Iterator[Prompt]:
+        for request in requests:
+            answers, place = request.columns[ANSWERS], request.place
+            if is_blank(request.asked):
+                prompts = [Prompt("", [])]
+            else:
+                prompts = list(tokenized(iter([request]), encoder, config, notes, unread))
+            for row in (replace(prompt, columns={ANSWERS: answers}) for prompt in prompts):
+                try:
+                    if self.admits(row, notes, place):
+                        yield row
+                except (TemplateRefusal, RewardError):
+                    notes.count("Left out {rows} whose answer the chat template refuses", place)

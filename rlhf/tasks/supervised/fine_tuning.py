@@ -1,0 +1,144 @@
+"""`rlhf sft`: the loss of predicting each answer and its end token."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlhf.config import Config
+from rlhf.core.errors import InputError
+from rlhf.core.findings import Finding
+from rlhf.data.answers import ANSWERS
+from rlhf.data.demonstrations import IGNORED, Demonstrator
+from rlhf.data.encoder import PromptEncoder, spelled
+from rlhf.data.prompt import Prompt
+from rlhf.data.rows import Notes
+from rlhf.engine.base import Engine
+from rlhf.guards.health import Figure
+from rlhf.loop.task import Evaluation
+from rlhf.models.actor import LanguageModel, end_token_ids, load_language_model, make_trainable, pin_long_rope
+from rlhf.models.batch import Span, SpanModel
+from rlhf.models.loading import LoadOptions
+from rlhf.rollout.content import Vocabulary
+from rlhf.tasks.supervised.base import Lesson, SupervisedTask
+
+
+@dataclass(frozen=True)
+class Predictions(Lesson):
+    targets: list[int]
+    """One for each position that is read."""
+
+
+class FineTuning(SupervisedTask[Predictions]):
+    stage = "sft"
+    logged = ("loss",)
+
+    def __init__(self, config: Config, tokenizer: Any, engine: Engine, note: Callable[[str], None]) -> None:
+        self._limit = config.data.max_tokens or 0
+        self._demonstrator = Demonstrator(PromptEncoder(tokenizer, config.data.chat_template), self._limit)
+        if not self._demonstrator.end_ids:
+            raise InputError(
+                f"The tokenizer of '{config.actor.model}' has no end token. Give it an eos_token."
+            )
+        super().__init__(config, tokenizer, engine, note)
+
+    def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
+        side = row.columns[ANSWERS].sides[0]
+        if not (side.strip() if isinstance(side, str) else side[-1]["content"].strip() or len(side[-1]) > 2):
+            notes.count("Left out {rows} with an empty answer, which would teach saying nothing", place)
+            return False
+        found, is_cut = self._demonstrator.of(row, row.columns[ANSWERS])
+        if is_cut or not found:
+            event = "Cut {rows} to" if found else "Left out {rows} with no room for the answer in"
+            notes.count(f"{event} data.max_tokens, {self._limit}", place)
+        return bool(found)
+
+    def load_module(self, options: LoadOptions) -> SpanModel:
+        module = self._load(options)
+        ends = end_token_ids(module, self.tokenizer, [])
+        self.vocabulary = Vocabulary(self.tokenizer, module.vocabulary_size, ends, [], self.engine.device)
+        torch.manual_seed(self.config.seed)
+        make_trainable(module, self.settings)
+        pin_long_rope(module, self._limit - 1)
+        return module
+
+    def lesson(self, row: Prompt, chance: Random | None = None) -> Predictions:
+        found, _ = self._demonstrator.of(row, row.columns[ANSWERS])
+        targets = [target for each in found for target in each.targets]
+        spans = [Span(each.tokens, len(each.tokens) - len(each.targets)) for each in found]
+        return Predictions(spans, len(targets) - targets.count(IGNORED), targets)
+
+    def figures(self, output: Tensor, lessons: Sequence[Predictions]) -> Tensor:
+        """The loss; the probability of the end tokens; and their number."""
+        targets = torch.tensor([target for each in lessons for target in each.targets], device=output.device)
+        losses = torch.nn.functional.cross_entropy(output.float(), targets, reduction="none")
+        is_end = torch.isin(targets, targets.new_tensor(list(self._demonstrator.end_ids))).float()
+        by_token = torch.stack([losses, (-losses.detach()).exp() * is_end, is_end], dim=1)
+        return torch.stack([own.sum(0) for own in by_token.split([len(each.targets) for each in lessons])])
+
+    def begin(self, stored: dict[str, Any] | None) -> list[Finding]:
+        self._note("Measuring the starting model's perplexity")
+        self._before = self.measure(self.evaluated)
+        return super().begin(stored)
+
+    def evaluate(self) -> Evaluation:
+        measured = self.measure(self.evaluated)
+        before, after = _summary(self._before), _summary(measured)
+        tokens, falls = measured[:, 0], self._before[:, 1] - measured[:, 1]
+        fall = before["loss"] - after["loss"]
+        # Rows are the independent draws, each with as much say as it has tokens.
+        gain = Figure(fall, Figure.of(((falls - fall * tokens) / tokens.mean()).tolist()).error)
+        rows = f"{len(measured):,} {'held-out' if self.data.held_out else 'training'} rows"
+        lines = [
+            [label, format(before[key], style), format(after[key], style)]
+            for label, key, style in (
+                ("Perplexity", "perplexity", ",.2f"),
+                ("Loss, nats a token", "loss", ".3f"),
+                ("Chance of ending where an answer ends", "end_probability", ".0%"),
+            )
+        ]
+        statement = f"Perplexity on {rows}: {lines[0][1]} before, {lines[0][2]} after."
+        if gain.mean < -1.96 * gain.error:
+            statement += " It rose, which is overfitting: take fewer steps, or more rows."
+        report = {"task": self.stage, "held_out": bool(self.data.held_out), "rows": len(measured)}
+        report |= {"before": before, "after": after, "learned": gain.mean > 1.96 * gain.error}
+        report |= {"table": {"columns": [f"On {rows}", "Before", "After"], "rows": lines}}
+        return Evaluation(report, after, -after["loss"], gain, statement)
+
+    def shown(self, row: Prompt) -> str:
+        """What is learned stands in ⟦ ⟧."""
+        tokens, targets = self._demonstrator.of(row, row.columns[ANSWERS])[0][-1]
+        targets = [IGNORED] * (len(tokens) + 1 - len(targets)) + targets
+        parts = []
+        for is_given, pairs in groupby(
+            zip([*tokens, tokens[-1]], targets, strict=True), lambda p: p[1] == IGNORED
+        ):
+            text = spelled(self.tokenizer, [token if is_given else target for token, target in pairs])
+            parts.append(text if is_given else f"⟦{text}⟧")
+        return "".join(parts)
+
+    def _load(self, options: LoadOptions) -> LanguageModel:
+        """A token that was added to the tokenizer starts with the mean of the embeddings."""
+        module = load_language_model(self.config.actor.model, options)
+        known, transformer = module.vocabulary_size, module.transformer
+        if len(self.tokenizer) > known:
+            transformer.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
+            for table in (transformer.get_input_embeddings(), transformer.get_output_embeddings()):
+                table.weight.data[known:] = table.weight.data[:known].mean(0)
+            module.vocabulary_size, module.load_in_fp32 = (
+                len(self.tokenizer),
+                lambda: self._load(LoadOptions()),
+            )
+        return module
+
+
+def _summary(measured: Tensor) -> dict[str, float]:
+    tokens, loss, end_probability, ends = measured.sum(0).tolist()
+    loss /= tokens
+    perplexity = math.exp(min(loss, 700))
+    return {"loss": loss, "perplexity": perplexity, "end_probability": end_probability / max(ends, 1)}

@@ -1,0 +1,195 @@
+"""`rlhf reward`: the Bradley-Terry loss on pairs, and the same loss between real answers and junk."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from rlhf.config import Config
+from rlhf.config.reward import JUNK_KINDS, JunkKind
+from rlhf.core.words import words
+from rlhf.data.answers import ANSWERS
+from rlhf.data.encoder import spelled
+from rlhf.data.prompt import Prompt
+from rlhf.data.rows import Notes
+from rlhf.engine.base import Engine
+from rlhf.loop.task import Evaluation
+from rlhf.models import value
+from rlhf.models.actor import make_trainable
+from rlhf.models.batch import Span, SpanModel, read_spans
+from rlhf.models.classifier import Encoder, empty_classifier, head_names, start_classifier
+from rlhf.models.loading import LoadOptions
+from rlhf.rewards.reader import Reader, remember_reading
+from rlhf.rewards.spoiling import RELATIVE, Spoiler
+from rlhf.rollout.content import Vocabulary
+from rlhf.tasks.supervised.base import Lesson, SupervisedTask
+from rlhf.tasks.supervised.pair_report import ScoredPair, evaluation_of
+
+
+class Contest(NamedTuple):
+    """Between two of a lesson's outputs."""
+
+    winner: int
+    loser: int
+    weight: float
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class Contests(Lesson):
+    contests: list[Contest]
+    """The pair's own comes first."""
+
+
+class Preferences(SupervisedTask[Contests]):
+    stage = "reward"
+    logged = ("loss", "pair_loss", "accuracy")
+
+    def __init__(self, config: Config, tokenizer: Any, engine: Engine, note: Callable[[str], None]) -> None:
+        reward = config.reward
+        self._is_causal = value.is_causal(empty_classifier(str(reward.model)))
+        if tokenizer.pad_token is None:  # without one, transformers scores no batch
+            tokenizer.pad_token = tokenizer.eos_token
+        usual = "chat" if tokenizer.chat_template and config.data.chat_template else "bare"
+        reading = {
+            "text": usual if reward.text == "auto" else reward.text,
+            "append_eos": bool(reward.append_eos),
+            "max_tokens": reward.max_tokens or config.data.max_tokens,
+        }
+        unread = tokenizer.pad_token_id if self._is_causal else None
+        self.reader = Reader(reward.model_copy(update=reading), tokenizer, unread)
+        super().__init__(config, tokenizer, engine, note)
+
+    def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
+        sides, limit = _sides(row), f"{self.reader.limit} tokens (data.max_tokens)"
+        chosen, rejected = (self.reader.tokens(*side) for side in sides)
+        is_cut = max(len(chosen), len(rejected)) >= self.reader.limit
+        if chosen == rejected and is_cut and sides[0] != sides[1]:
+            notes.count(f"Left out {{rows}} whose two answers become identical when cut to {limit}", place)
+        elif chosen == rejected:
+            notes.count("Left out {rows} whose two answers are identical", place)
+        elif is_cut:
+            notes.count(f"Cut {{rows}} to their last {limit}", place)
+        return chosen != rejected
+
+    def load_module(self, options: LoadOptions) -> SpanModel:
+        reward, tokenizer = self.config.reward, self.tokenizer
+        module = start_classifier(str(reward.model), options, self.config.seed)
+        classifier = module.transformer
+        if isinstance(module, Encoder):
+            module.separator = self.reader.separator
+        remember_reading(self.reader.source, classifier.config)
+        classifier.config.rlhf_junk = reward.junk
+        classifier.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        self.vocabulary = Vocabulary(
+            tokenizer, len(tokenizer), {tokenizer.pad_token_id}, [], self.engine.device
+        )
+        head = [classifier.get_parameter(name) for name in head_names(classifier)]
+        make_trainable(module, reward)
+        for weight in head:  # LoRA has frozen them
+            weight.requires_grad_(True)
+        return module
+
+    def lesson(self, row: Prompt, chance: Random | None = None) -> Contests:
+        reward, sides, margin = self.config.reward, _sides(row), row.columns[ANSWERS].margin
+        texts = [self.reader.tokens(*side) for side in sides]
+        contests = [Contest(0, 1, 1.0, reward.margin if margin is None else margin)]
+        if chance and reward.junk and reward.junk_weight:
+            source = chance.randrange(2)
+            other = self.data.train[chance.randrange(self.examples)]
+            junk = self._junk(row, source, other, reward.junk, chance)
+            # A causal model scores the start of a text on its way, for free. Of the others, one is drawn.
+            free = [kind for kind in junk if self._is_start(junk[kind], texts[source])]
+            paid = [kind for kind in junk if kind not in free]
+            shares = {kind: 1 / len(free) for kind in free} | ({chance.choice(paid): 1.0} if paid else {})
+            real = [side for side, (_, answer) in enumerate(sides) if words(answer)]
+            for kind, share in shares.items():
+                winners = [source] if kind in RELATIVE else real
+                weight = reward.junk_weight * share / len(winners)
+                contests += [Contest(winner, len(texts), weight) for winner in winners]
+                texts.append(junk[kind])
+        spans, outputs = self._laid_out(texts)
+        return Contests(
+            spans, 1, [c._replace(winner=outputs[c.winner], loser=outputs[c.loser]) for c in contests]
+        )
+
+    def figures(self, output: Tensor, lessons: Sequence[Contests]) -> Tensor:
+        sizes = [sum(len(span.tokens) - span.first for span in lesson.spans) for lesson in lessons]
+        figures = []
+        for scores, lesson in zip(output[:, 0].float().split(sizes), lessons, strict=True):
+            winners, losers, weights, margins = map(list, zip(*lesson.contests, strict=True))
+            leads = scores[winners] - scores[losers]
+            losses = softplus(scores.new_tensor(margins) - leads)
+            loss = (losses * scores.new_tensor(weights)).sum()
+            figures.append(torch.stack([loss, losses[0], (leads[0].sign() + 1) / 2]))
+        return torch.stack(figures)
+
+    def evaluate(self) -> Evaluation:
+        rows, ranks, texts = self.evaluated, self.engine.ranks, []
+        for index in ranks.share(range(len(rows))):
+            row, chance = rows[index], Random(f"{self.config.seed} held out {index}")
+            kinds = JUNK_KINDS if index < self.config.eval.answers else ()
+            junk = self._junk(row, 0, rows[index - 1], kinds, chance)
+            texts.append(
+                dict(zip(("chosen", "rejected"), (self.reader.tokens(*s) for s in _sides(row)), strict=True))
+                | junk
+            )
+        outputs = iter(
+            read_spans(self.learner, [Span.last(tokens) for own in texts for tokens in own.values()])
+        )
+        scores = ranks.join([{name: float(next(outputs)) for name in own} for own in texts])
+        pairs = [
+            ScoredPair(own.pop("chosen"), own.pop("rejected"), [len(text) for _, text in _sides(row)], own)
+            for own, row in zip(scores, rows, strict=True)
+        ]
+        return evaluation_of(pairs, held_out=bool(self.data.held_out))
+
+    def shown(self, row: Prompt) -> str:
+        chosen, rejected = (spelled(self.tokenizer, self.reader.tokens(*side)) for side in _sides(row))
+        return f"{chosen} ⟦beats⟧ {rejected}"
+
+    def _junk(
+        self, row: Prompt, side: int, other: Prompt, kinds: Sequence[JunkKind], chance: Random
+    ) -> dict[str, list[int]]:
+        """The tokens of each kind that this side of the pair allows, and that is neither of its answers."""
+        sides = _sides(row)
+        (prompt, answer), real = sides[side], [self.reader.tokens(*own) for own in sides]
+        spoiler = Spoiler(prompt, answer, _sides(other)[side][1] if other.text != row.text else "", chance)
+        made = {
+            kind: self.reader.tokens(prompt, text)
+            for kind in kinds
+            if (text := spoiler.junk(kind)) is not None
+        }
+        return {kind: tokens for kind, tokens in made.items() if tokens not in real}
+
+    def _is_start(self, tokens: list[int], whole: list[int]) -> bool:
+        return self._is_causal and whole[: len(tokens)] == tokens
+
+    def _laid_out(self, texts: list[list[int]]) -> tuple[list[Span], list[int]]:
+        """The spans that score these texts, and where among their outputs each text's score is."""
+        hosts = [
+            next(at for at, whole in enumerate(texts) if whole is text or self._is_start(text, whole))
+            for text in texts
+        ]
+        spans, outputs, offset = [], {}, 0
+        for host in dict.fromkeys(hosts):
+            ends = {index: len(texts[index]) - 1 for index, own in enumerate(hosts) if own == host}
+            spans.append(span := Span(texts[host], min(ends.values())))
+            outputs |= {index: offset + end - span.first for index, end in ends.items()}
+            offset += len(span.tokens) - span.first
+        return spans, [outputs[index] for index in range(len(texts))]
+
+
+def _sides(row: Prompt) -> list[tuple[Prompt, str]]:
+    """The chosen and the rejected answer, each after all the turns that lead to it."""
+    sides = []
+    for side in row.columns[ANSWERS].sides:
+        *earlier, last = [{"content": side}] if isinstance(side, str) else side
+        sides.append(
+            (replace(row, messages=row.conversation() + earlier) if earlier else row, last["content"])
+        )
+    return sides

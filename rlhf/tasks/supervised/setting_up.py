@@ -1,0 +1,66 @@
+"""From settings to a supervised task. Whatever can be refused is, before weights are loaded."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf.config import Config
+from rlhf.config.unused import unused_settings
+from rlhf.core.errors import InputError
+from rlhf.data.prompts import check_sources
+from rlhf.engine.base import Engine
+from rlhf.loop.schedule import total_steps
+from rlhf.models import files
+from rlhf.runs.trackers import check_trackers
+from rlhf.tasks.rl.inputs import Inputs, require_disk
+from rlhf.tasks.rl.origin import refuse_changes
+from rlhf.tasks.supervised.base import SupervisedTask
+from rlhf.tasks.supervised.fine_tuning import FineTuning
+from rlhf.tasks.supervised.preferences import Preferences
+
+_USUAL_TOKENS = 1024
+_ANY_PROMPT = 100_000
+"""Whether a row fits is decided with its answer."""
+
+
+def prepare_supervised(
+    config: Config, engine: Engine, folder: Path, stored: dict[str, Any], note: Callable[[str], None]
+) -> SupervisedTask[Any]:
+    refuse_changes(stored, {"task": config.task})
+    task = engine.ranks.together(lambda: read_task(config, engine, note))
+    refuse_changes(stored, task.origin_of_settings())
+    engine.ranks.on_main(lambda: require_disk(Inputs(task.config, task.tokenizer, task.data), folder))
+    task.load()
+    return task
+
+
+def read_task(config: Config, engine: Engine, note: Callable[[str], None]) -> SupervisedTask[Any]:
+    """With its data, and no weights yet."""
+    kind: type[SupervisedTask[Any]] = FineTuning if config.task == "sft" else Preferences
+    files.trust_remote_code.set(config.trust_remote_code)
+    check_trackers(config.log)
+    check_sources(config.data, kind.stage)
+    if unused := unused_settings(config):
+        note(f"`rlhf {config.task}` does not use {', '.join(unused)}.")
+    (settings,) = config.learners.values()
+    location = str(settings.model)
+    tokenizer = files.load_tokenizer(location, config.actor.special_tokens if kind is FineTuning else None)
+    context = min(files.context_length(files.read_config(location)) or 10**9, tokenizer.model_max_length)
+    task = kind(_with_limits(config, context), tokenizer, engine, note)
+    for line in task.data.notes:
+        note(line)
+    if (seen := total_steps(config.train, task.examples) * config.train.batch_size) < task.examples:
+        note(f"The steps reach {seen:,} of the {task.examples:,} rows. For all, set train.data_passes=1.")
+    return task
+
+
+def _with_limits(config: Config, context: int) -> Config:
+    data = config.data
+    limit = data.max_tokens or min(context, _USUAL_TOKENS)
+    if max(limit, config.reward.max_tokens or 0 if config.task == "reward" else 0) > context:
+        raise InputError(f"The model reads at most {context} tokens. Lower max_tokens to that.")
+    limits = {"max_tokens": limit}
+    if "max_prompt_tokens" not in data.model_fields_set:
+        limits["max_prompt_tokens"] = limit // 2 if data.overlong == "shorten" else _ANY_PROMPT
+    evaluation = config.eval.model_copy(update={"reward": None})
+    return config.model_copy(update={"data": data.model_copy(update=limits), "eval": evaluation})
