@@ -5,6 +5,17 @@ is_option() {
     [[ $1 == -* || ($1 =~ ^(seed|output_dir|[a-z_]+(\.[a-z0-9_]+)+)= && ! -e $1) ]]
 }
 
+# Leaves in $positional up to $1 of the other arguments: those before the first option.
+take_positional() {
+    local most=$1
+    shift
+    positional=()
+    while (($# > 0 && ${#positional[@]} < most)) && ! is_option "$1"; do
+        positional+=("$1")
+        shift
+    done
+}
+
 require_deepspeed() {
     command -v deepspeed >/dev/null && return
     if [[ ! -x $checkout/.venv/bin/deepspeed ]]; then
@@ -12,6 +23,31 @@ require_deepspeed() {
         exit 2
     fi
     export PATH="$checkout/.venv/bin:$PATH" # DeepSpeed looks for ninja there too
+}
+
+# Runs a command with its output also in $1/training.log, and exits with its status.
+run_logged() {
+    local output=$1 log_writer
+    shift
+    require_deepspeed
+    if ! { mkdir -p "$output" && : >>"$output/training.log"; } 2>/dev/null; then
+        echo "Cannot write $output/training.log. Give a writable folder as OUTPUT." >&2
+        exit 2
+    fi
+
+    # The log ignores signals: a stopped trainer still has a checkpoint to save and report.
+    exec 3> >(
+        trap '' INT TERM HUP PIPE
+        exec tee -a "$output/training.log"
+    )
+    log_writer=$!
+
+    supervise "$@" >&3 2>&1
+
+    # The log ends when the last rank does, which can be after `deepspeed` itself.
+    exec 3>&-
+    wait_through_signals "$log_writer"
+    exit "$status"
 }
 
 # Runs a command to its end and leaves its exit status in $status. A signal to the script goes straight

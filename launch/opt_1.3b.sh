@@ -5,31 +5,15 @@ set -u
 checkout=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 source "$checkout/launch/common.sh"
 
-positional=()
-while (($# > 0 && ${#positional[@]} < 5)) && ! is_option "$1"; do
-    positional+=("$1")
-    shift
-done
+take_positional 5 "$@"
+shift "${#positional[@]}"
 actor=${positional[0]:-AdamG012/chat-opt-1.3b-sft-deepspeed}
 critic=${positional[1]:-AdamG012/chat-opt-350m-reward-deepspeed}
 actor_zero_stage=${positional[2]:-3}
 critic_zero_stage=${positional[3]:-3}
 output=${positional[4]:-./output}
 
-require_deepspeed
-if ! { mkdir -p "$output" && : >>"$output/training.log"; } 2>/dev/null; then
-    echo "Cannot write $output/training.log. Give a writable folder as OUTPUT." >&2
-    exit 2
-fi
-
-# The log ignores signals: a stopped trainer still has a checkpoint to save and report.
-exec 3> >(
-    trap '' INT TERM HUP PIPE
-    exec tee -a "$output/training.log"
-)
-log_writer=$!
-
-supervise deepspeed --master_port 12346 "$checkout/launch/main.py" \
+run_logged "$output" deepspeed --master_port 12346 "$checkout/launch/main.py" \
     --data_path Dahoas/rm-static \
     --data_split 2,4,4 \
     --actor_model_name_or_path "$actor" \
@@ -56,9 +40,4 @@ supervise deepspeed --master_port 12346 "$checkout/launch/main.py" \
     --deepspeed \
     --enable_ema \
     --enable_tensorboard \
-    "$@" >&3 2>&1
-
-# The log ends when the last rank does, which can be after `deepspeed` itself.
-exec 3>&-
-wait_through_signals "$log_writer"
-exit "$status"
+    "$@"

@@ -1,17 +1,20 @@
-"""`launch/main.py`. Users' copies of that file import `main` from here."""
+"""`launch/main.py`, `step1.py` and `step2.py`. Users' copies of those files import `main` from here."""
 
 import sys
 import time
+from functools import partial
 
+from rlhf.compat.deepspeed_chat.first_steps import link_export, translate_first_step
 from rlhf.compat.deepspeed_chat.settings import translate
 from rlhf.core.errors import InputError
 from rlhf.core.launcher import Launch, find_launch
 
 
-def main() -> None:
+def main(step: int = 3) -> None:
     launch = find_launch() or Launch()
     try:
-        config, notes, resume = translate(sys.argv[1:], launch.size)
+        read = translate if step == 3 else partial(translate_first_step, step)
+        config, notes, resume = read(sys.argv[1:], launch.size)
     except InputError as error:
         if launch.rank == 0:
             print(error, file=sys.stderr)
@@ -22,6 +25,10 @@ def main() -> None:
         for note in notes:
             print(note, file=sys.stderr)
 
+    from rlhf.cli.status import DEGENERATE, HEALTHY
     from rlhf.cli.training import run_training
 
-    sys.exit(run_training(config, resume))
+    status = run_training(config, resume)
+    if step < 3 and launch.rank == 0 and status in (HEALTHY, DEGENERATE):
+        link_export(config)
+    sys.exit(status)

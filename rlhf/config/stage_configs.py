@@ -22,7 +22,7 @@ def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[St
     for stage, share in zip(STAGES, shares_of(shares), strict=True):
         if not share:
             continue
-        own_folder = folder if stage == "rl" else folder / "stages" / stage
+        own_folder = folder if stage == "rl" else folder / f"{STAGES.index(stage) + 1}-{stage}"
         settings = _merged(_common(config, stage, made), getattr(config.pipeline, stage))
         try:
             configs[stage] = with_overrides(settings | {"task": stage, "output_dir": str(own_folder)})

@@ -80,6 +80,4 @@ def start_classifier(location: str, options: LoadOptions, seed: int) -> SpanMode
         model_class, weights = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)], merged.state_dict()
     torch.manual_seed(seed)
     classifier = from_pretrained(model_class, location, config, options, weights, supplied=head)
-    model = (CausalClassifier if value.is_causal(classifier) else Encoder)(classifier).eval()
-    model.load_in_fp32 = lambda: start_classifier(location, LoadOptions(), seed)
-    return model
+    return (CausalClassifier if value.is_causal(classifier) else Encoder)(classifier).eval()

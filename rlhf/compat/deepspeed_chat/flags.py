@@ -1,4 +1,4 @@
-"""The command line of DeepSpeed-Chat's third step, with our overrides beside it."""
+"""The command line of each of DeepSpeed-Chat's steps, with our overrides beside it."""
 
 import argparse
 import difflib
@@ -12,6 +12,7 @@ from typing import Any, NoReturn, get_args
 from rlhf.config.schema import Schedule
 from rlhf.core.errors import InputError
 
+END_OF_TEXT = "<|endoftext|>"
 ROLES = ("actor", "critic")
 _OVERRIDE = re.compile(r"\w+(\.\w+)*=")
 
@@ -103,6 +104,49 @@ FLAGS: dict[str, dict[str, Any]] = {
     "deepscale_config": {},
     "resume": _SWITCH,
 }
+_FLAGS_OF_EVERY_STEP = (
+    *(
+        "data_path",
+        "data_split",
+        "data_output_path",
+        "add_eot_token",
+        "dtype",
+        "compute_fp32_loss",
+        "offload",
+    ),
+    *("gradient_accumulation_steps", "num_train_epochs", "lr_scheduler_type", "only_optimize_lora"),
+    *("output_dir", "enable_tensorboard", "local_rank", "resume"),
+    *("deepspeed", "deepspeed_config", "deepscale", "deepscale_config"),
+)
+_FLAGS_OF_BOTH_FIRST_STEPS: dict[str, dict[str, Any]] = {
+    **{name: FLAGS[name] for name in _FLAGS_OF_EVERY_STEP},
+    **_FLAGS_OF_EACH_ROLE,
+    "per_device_train_batch_size": _number(int, 1, 16),
+    "per_device_eval_batch_size": _number(int, 1, 16),
+    "max_seq_len": _number(int, 4, 512),
+    "num_warmup_steps": _number(int, 0, 0),
+    "disable_dropout": _SWITCH,
+    "seed": _number(int, 0, 1234),
+}
+STEP_FLAGS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {
+        **_FLAGS_OF_BOTH_FIRST_STEPS,
+        "learning_rate": _number(float, 0, 1e-3),
+        "sft_only_data_path": {"nargs": "*", "default": []},
+        "eot_token": {"default": END_OF_TEXT},
+        "print_loss": _SWITCH,
+        "tensorboard_path": {"default": "step1_tensorboard"},
+    },
+    2: {
+        **_FLAGS_OF_BOTH_FIRST_STEPS,
+        "learning_rate": _number(float, 0, 5e-5),
+        "num_padding_at_beginning": FLAGS["num_padding_at_beginning"],
+        "eval_interval": _number(int, 0, 0),
+        "eval_iters": _number(int, 0, 100),
+        "tensorboard_path": {"default": "step2_tensorboard"},
+    },
+    3: FLAGS,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,34 +154,35 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"Bad flags: {message}.")
 
 
-def parse(argv: Sequence[str]) -> CommandLine:
+def parse(argv: Sequence[str], step: int = 3) -> CommandLine:
+    known, script = STEP_FLAGS[step], "main" if step == 3 else f"step{step}"
     parser = _Parser(
-        usage="deepspeed launch/main.py [--flag ...] [key.path=value ...] [--resume]",
-        description="Train with DeepSpeed-Chat's step 3 flags. See docs/deepspeed-chat.md.",
+        usage=f"deepspeed launch/{script}.py [--flag ...] [key.path=value ...] [--resume]",
+        description=f"Train with DeepSpeed-Chat's step {step} flags. See docs/deepspeed-chat.md.",
     )
-    for name, options in FLAGS.items():
+    for name, options in known.items():
         # Defaults are filled in afterwards, to tell which flags the user wrote.
         without_default: dict[str, Any] = options | {"default": argparse.SUPPRESS}
         parser.add_argument(f"--{name}", **without_default)
     flag_words: list[str] = []
     overrides: list[str] = []
     for previous, word in zip(["", *argv], argv, strict=False):
-        (overrides if _is_override(word, previous) else flag_words).append(word)
+        (overrides if _is_override(word, previous, known) else flag_words).append(word)
     given, unknown = parser.parse_known_args(flag_words)
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
-        (nearest,) = difflib.get_close_matches(flag.lstrip("-"), FLAGS, n=1, cutoff=0)
+        (nearest,) = difflib.get_close_matches(flag.lstrip("-"), known, n=1, cutoff=0)
         parser.error(f"{flag} is unknown; the nearest is --{nearest}")
     if unknown:
         parser.error(f"'{unknown[0]}' is neither a flag's value nor a key.path=value override")
-    defaults = {name: options.get("default") for name, options in FLAGS.items()}
+    defaults = {name: options.get("default") for name, options in known.items()}
     return CommandLine(argparse.Namespace(**(defaults | vars(given))), frozenset(vars(given)), overrides)
 
 
-def _is_override(word: str, previous: str) -> bool:
+def _is_override(word: str, previous: str, known: dict[str, dict[str, Any]]) -> bool:
     """`lr=3e-5/actor` is a path, not an override, when a flag is waiting for a value or when it exists."""
     if not _OVERRIDE.match(word) or os.path.exists(word):  # noqa: PTH110 (Path.exists raises on long text)
         return False
     if not previous.startswith("--") or "=" in previous:
         return True
-    return any(options is _SWITCH and name.startswith(previous[2:]) for name, options in FLAGS.items())
+    return any(options is _SWITCH and name.startswith(previous[2:]) for name, options in known.items())

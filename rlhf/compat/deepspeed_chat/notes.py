@@ -15,6 +15,11 @@ _NEVER_NEEDED = {
     "num_padding_at_beginning": "scores are read by each text's length, not by looking for padding",
     "actor_dropout": _NO_DROPOUT,
     "critic_dropout": _NO_DROPOUT,
+    "dropout": "dropout is always off",
+    "disable_dropout": "dropout is always off",
+    "per_device_eval_batch_size": "an evaluation's passes are as large as training's",
+    "eval_iters": "an evaluation reads all held-out rows, which are at most 1,000",
+    "print_loss": "each step's loss is always shown",
     "compute_fp32_loss": "losses are always fp32",
     "align_overflow": "an update that overflows is always skipped on every rank, and logged",
     "only_optimize_lora": "with LoRA, the base weights are always frozen",
@@ -33,9 +38,16 @@ _NEVER_NEEDED = {
 
 
 def notes_on(command: CommandLine, config: Config) -> list[str]:
-    idle = _NEVER_NEEDED | dict(_idle_in_this_run(command, config))
-    notes = [f"--{flag} has no effect: {reason}." for flag, reason in idle.items() if flag in command.given]
-    return [*notes, *_differences(command, config)]
+    return [*idle_notes(command, config, _idle_in_this_run(command, config)), *_differences(command, config)]
+
+
+def idle_notes(command: CommandLine, config: Config, in_this_step: Iterator[tuple[str, str]]) -> list[str]:
+    idle = _NEVER_NEEDED | dict(in_this_step)
+    if not config.log.tensorboard:
+        idle["tensorboard_path"] = "it needs --enable_tensorboard"
+    if not config.train.data_passes:
+        idle["num_train_epochs"] = "train.steps sets the length of the run"
+    return [f"--{flag} has no effect: {reason}." for flag, reason in idle.items() if flag in command.given]
 
 
 def _idle_in_this_run(command: CommandLine, config: Config) -> Iterator[tuple[str, str]]:
@@ -50,16 +62,12 @@ def _idle_in_this_run(command: CommandLine, config: Config) -> Iterator[tuple[st
                 yield flag, f"it needs --{role}_lora_dim above 0"
     if not config.actor.zero_stage and not config.critic.zero_stage:
         yield "offload", "it needs a ZeRO stage of 1 to 3"
-    if not config.log.tensorboard:
-        yield "tensorboard_path", "it needs --enable_tensorboard"
     if not command.flags.print_answers:
         yield "print_answers_interval", "it needs --print_answers"
     if not command.flags.enable_test_mode:
         yield "test_stop_step", "it needs --enable_test_mode"
     if not command.flags.test_stop_step:
         yield "enable_test_mode", "it needs --test_stop_step above 0"
-    if not config.train.data_passes:
-        yield "num_train_epochs", "train.steps sets the length of the run"
 
 
 def _differences(command: CommandLine, config: Config) -> Iterator[str]:

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rlhf.compat.deepspeed_chat.flags import ROLES, CommandLine, parse
+from rlhf.compat.deepspeed_chat.flags import END_OF_TEXT, ROLES, CommandLine, parse
 from rlhf.compat.deepspeed_chat.notes import notes_on
 from rlhf.config import Config, with_overrides
 from rlhf.core.errors import InputError
-
-END_OF_TEXT = "<|endoftext|>"
 
 
 def translate(argv: Sequence[str], world_size: int) -> tuple[Config, list[str], bool]:
@@ -44,8 +42,8 @@ def _settings(command: CommandLine, world_size: int) -> dict[str, Any]:
     return {
         "output_dir": flags.output_dir or None,
         "seed": flags.seed,
-        "actor": _learner(flags, "actor") | {"ema": flags.enable_ema, "special_tokens": end_tokens},
-        "critic": _learner(flags, "critic"),
+        "actor": learner_settings(flags, "actor_") | {"ema": flags.enable_ema, "special_tokens": end_tokens},
+        "critic": learner_settings(flags, "critic_"),
         "reference": {"offload": flags.offload_reference_model},
         "reward": {"model": flags.critic_model_name_or_path or None, "offload": flags.offload_reward_model},
         "data": {
@@ -78,9 +76,9 @@ def _settings(command: CommandLine, world_size: int) -> dict[str, Any]:
     }
 
 
-def _learner(flags: Namespace, role: str) -> dict[str, Any]:
+def learner_settings(flags: Namespace, prefix: str) -> dict[str, Any]:
     def flag(name: str) -> Any:
-        return getattr(flags, f"{role}_{name}")
+        return getattr(flags, prefix + name)
 
     return {
         "model": flag("model_name_or_path") or None,

@@ -32,6 +32,7 @@ from rlhf.guards.history import StepNumbers
 from rlhf.guards.verdict import Verdict
 from rlhf.loop.task import Evaluation, Pace, Step
 from rlhf.loop.updates import Updates
+from rlhf.models.added_tokens import add_embeddings
 from rlhf.models.batch import Batch, Span, SpanModel, group
 from rlhf.models.loading import LoadOptions, learner_options
 from rlhf.rollout.content import Vocabulary
@@ -76,8 +77,11 @@ class SupervisedTask(ABC, Generic[Own]):
         """Counts a row that is left out or cut."""
 
     @abstractmethod
-    def load_module(self, options: LoadOptions) -> SpanModel:
-        """Ready to be trained. Sets `vocabulary`."""
+    def read_weights(self, options: LoadOptions) -> SpanModel: ...
+
+    @abstractmethod
+    def make_ready(self, module: Any) -> None:
+        """To be trained, and sets `vocabulary`."""
 
     @abstractmethod
     def lesson(self, row: Prompt, chance: Random | None = None) -> Own:
@@ -98,7 +102,10 @@ class SupervisedTask(ABC, Generic[Own]):
         engine, settings, actor = self.engine, self.settings, self.config.actor
         self._note(f"Loading {settings.model}")
         options = learner_options(self.config, engine, settings.lora_rank)
-        module = engine.ranks.together(lambda: self.load_module(options))
+        module = engine.ranks.together(lambda: self._with_every_token(options))
+        module.load_in_fp32 = lambda: self._with_every_token(LoadOptions())
+        torch.manual_seed(self.config.seed)
+        self.make_ready(module)
         ema_decay = actor.ema_decay if settings is actor and actor.ema else None
         self.learner = engine.learner(module, settings, ema_decay)
         self.learners = {self.name: self.learner}
@@ -201,6 +208,12 @@ class SupervisedTask(ABC, Generic[Own]):
 
     def export(self, learner: str, folder: Path) -> None:
         export(self.learner, self.vocabulary, folder, self.engine.ranks)
+
+    def _with_every_token(self, options: LoadOptions) -> SpanModel:
+        module = self.read_weights(options)
+        if added := add_embeddings(module.transformer, len(self.tokenizer)):
+            self._note(f"Added {added} embedding{'s' * (added > 1)}, since the tokenizer has more tokens.")
+        return module
 
     def _probe(self) -> list[float]:
         measured = self.measure(self._probed)

@@ -21,7 +21,7 @@ from rlhf.data.rows import Notes
 from rlhf.engine.base import Engine
 from rlhf.guards.health import Figure
 from rlhf.loop.task import Evaluation
-from rlhf.models.actor import LanguageModel, end_token_ids, load_language_model, make_trainable, pin_long_rope
+from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
 from rlhf.models.batch import Span, SpanModel
 from rlhf.models.loading import LoadOptions
 from rlhf.rollout.content import Vocabulary
@@ -58,14 +58,15 @@ class FineTuning(SupervisedTask[Predictions]):
             notes.count(f"{event} data.max_tokens, {self._limit}", place)
         return bool(found)
 
-    def load_module(self, options: LoadOptions) -> SpanModel:
-        module = self._load(options)
+    def read_weights(self, options: LoadOptions) -> SpanModel:
+        return load_language_model(self.config.actor.model, options)
+
+    def make_ready(self, module: Any) -> None:
+        size = module.vocabulary_size = max(module.vocabulary_size, len(self.tokenizer))
         ends = end_token_ids(module, self.tokenizer, [])
-        self.vocabulary = Vocabulary(self.tokenizer, module.vocabulary_size, ends, [], self.engine.device)
-        torch.manual_seed(self.config.seed)
+        self.vocabulary = Vocabulary(self.tokenizer, size, ends, [], self.engine.device)
         make_trainable(module, self.settings)
         pin_long_rope(module, self._limit - 1)
-        return module
 
     def lesson(self, row: Prompt, chance: Random | None = None) -> Predictions:
         found, _ = self._demonstrator.of(row, row.columns[ANSWERS])
@@ -121,20 +122,6 @@ class FineTuning(SupervisedTask[Predictions]):
             text = spelled(self.tokenizer, [token if is_given else target for token, target in pairs])
             parts.append(text if is_given else f"⟦{text}⟧")
         return "".join(parts)
-
-    def _load(self, options: LoadOptions) -> LanguageModel:
-        """A token that was added to the tokenizer starts with the mean of the embeddings."""
-        module = load_language_model(self.config.actor.model, options)
-        known, transformer = module.vocabulary_size, module.transformer
-        if len(self.tokenizer) > known:
-            transformer.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
-            for table in (transformer.get_input_embeddings(), transformer.get_output_embeddings()):
-                table.weight.data[known:] = table.weight.data[:known].mean(0)
-            module.vocabulary_size, module.load_in_fp32 = (
-                len(self.tokenizer),
-                lambda: self._load(LoadOptions()),
-            )
-        return module
 
 
 def _summary(measured: Tensor) -> dict[str, float]:

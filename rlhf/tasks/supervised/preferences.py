@@ -1,5 +1,6 @@
 """`rlhf reward`: the Bradley-Terry loss on pairs, and the same loss between real answers and junk."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
@@ -76,10 +77,11 @@ class Preferences(SupervisedTask[Contests]):
             notes.count(f"Cut {{rows}} to their last {limit}", place)
         return chosen != rejected
 
-    def load_module(self, options: LoadOptions) -> SpanModel:
-        reward, tokenizer = self.config.reward, self.tokenizer
-        module = start_classifier(str(reward.model), options, self.config.seed)
-        classifier = module.transformer
+    def read_weights(self, options: LoadOptions) -> SpanModel:
+        return start_classifier(str(self.config.reward.model), options, self.config.seed)
+
+    def make_ready(self, module: Any) -> None:
+        reward, tokenizer, classifier = self.config.reward, self.tokenizer, module.transformer
         if isinstance(module, Encoder):
             module.separator = self.reader.separator
         remember_reading(self.reader.source, classifier.config)
@@ -92,7 +94,6 @@ class Preferences(SupervisedTask[Contests]):
         make_trainable(module, reward)
         for weight in head:  # LoRA has frozen them
             weight.requires_grad_(True)
-        return module
 
     def lesson(self, row: Prompt, chance: Random | None = None) -> Contests:
         reward, sides, margin = self.config.reward, _sides(row), row.columns[ANSWERS].margin
@@ -171,17 +172,17 @@ class Preferences(SupervisedTask[Contests]):
 
     def _laid_out(self, texts: list[list[int]]) -> tuple[list[Span], list[int]]:
         """The spans that score these texts, and where among their outputs each text's score is."""
-        hosts = [
-            next(at for at, whole in enumerate(texts) if whole is text or self._is_start(text, whole))
-            for text in texts
-        ]
-        spans, outputs, offset = [], {}, 0
-        for host in dict.fromkeys(hosts):
-            ends = {index: len(texts[index]) - 1 for index, own in enumerate(hosts) if own == host}
-            spans.append(span := Span(texts[host], min(ends.values())))
-            outputs |= {index: offset + end - span.first for index, end in ends.items()}
-            offset += len(span.tokens) - span.first
-        return spans, [outputs[index] for index in range(len(texts))]
+        if not self._is_causal:
+            return [Span.last(text) for text in texts], list(range(len(texts)))
+        first = max(0, len(os.path.commonprefix(texts)) - 1)  # noqa: RUF071 (what they share is computed once)
+        spans, outputs = list[Span](), []
+        for text in texts:
+            host = next(
+                (at for at, span in enumerate(spans) if self._is_start(text, span.tokens)), len(spans)
+            )
+            spans += [Span(text, first)] * (host == len(spans))
+            outputs.append(sum(len(span.tokens) - first for span in spans[:host]) + len(text) - 1 - first)
+        return spans, outputs
 
 
 def _sides(row: Prompt) -> list[tuple[Prompt, str]]:

@@ -44,7 +44,7 @@ def read_task(config: Config, engine: Engine, note: Callable[[str], None]) -> Su
         note(f"`rlhf {config.task}` does not use {', '.join(unused)}.")
     (settings,) = config.learners.values()
     location = str(settings.model)
-    tokenizer = files.load_tokenizer(location, config.actor.special_tokens if kind is FineTuning else None)
+    tokenizer = files.load_tokenizer(location, config.actor.special_tokens)
     context = min(files.context_length(files.read_config(location)) or 10**9, tokenizer.model_max_length)
     task = kind(_with_limits(config, context), tokenizer, engine, note)
     for line in task.data.notes:
