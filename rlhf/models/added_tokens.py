@@ -4,7 +4,7 @@ from typing import Any
 
 
 def add_embeddings(transformer: Any, tokens: int) -> int:
-    """Each new one starts as the mean of the others, which disturbs them least. Returns how many there are."""
+    """Each new one starts as the mean of the others, which disturbs them least. Returns their number."""
     known = len(transformer.get_input_embeddings().weight)
     if tokens <= known:
         return 0
