@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from rlhf.cli import stages
 from rlhf.cli.shared import AsJson, ConfigFile, Overrides, Resume, examine, exit_with
 from rlhf.cli.status import DEGENERATE, HEALTHY, quieten_libraries
 from rlhf.cli.training import run_training
@@ -41,6 +42,9 @@ Step = Annotated[int | None, typer.Option(metavar="N", help="A kept checkpoint, 
 def train(config: ConfigFile, overrides: Overrides = None, resume: Resume = False) -> None:
     """Train an actor with PPO, under the guards."""
     exit_with(lambda: run_training(load_config(config, overrides or []), resume))
+
+
+stages.register(app)
 
 
 @app.command()

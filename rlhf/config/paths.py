@@ -32,6 +32,8 @@ def with_texts_replaced(settings: Settings, replace: Callable[[str, str], str]) 
             given = [name for name in type(value).model_fields if name in value.model_fields_set]
             changes = {name: replaced(f"{key}.{name}".lstrip("."), getattr(value, name)) for name in given}
             return value.model_copy(update=changes)
+        if isinstance(value, dict):  # such as a pipeline's settings for one stage
+            return {name: replaced(f"{key}.{name}", item) for name, item in value.items()}
         if isinstance(value, list):
             return [replaced(f"{key}.{place}", item) for place, item in enumerate(value)]
         return replace(key, value) if isinstance(value, str) else value

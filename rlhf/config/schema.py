@@ -292,7 +292,7 @@ class Config(Section):
         start = reward if reward.get("model") else actor
         if not start.get("model"):
             raise ValueError("reward.model is required: the model that the reward model starts from")
-        named = {key: start[key] for key in ("model", "revision") if key in start}
+        named = {key: start[key] for key in ("model", "revision", "tokenizer") if key in start}
         reward = {key: actor[key] for key in shared} | reward | named
         return given | {"actor": actor if actor.get("model") else actor | named, "reward": reward}
 

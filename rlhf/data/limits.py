@@ -5,6 +5,7 @@ from typing import Any
 from rlhf.core.errors import InputError
 
 MAX_ROW_CHARACTERS = 10_000_000
+MAX_CHARACTERS_A_TOKEN = 100  # a text with more for each token allowed is too long, and is not tokenized
 MAX_ROWS = 20_000_000  # of one source of prompts
 MAX_DEPTH = 64  # of lists and mappings within a row
 

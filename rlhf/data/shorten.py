@@ -8,9 +8,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 from rlhf.data.encoder import PromptEncoder
+from rlhf.data.limits import MAX_CHARACTERS_A_TOKEN
 from rlhf.data.prompt import ASSISTANT_CUE, HUMAN_CUE, Content, Message
-
-_MAX_CHARACTERS_A_TOKEN = 16  # bounds the search in a huge prompt
 
 
 def shorten(content: Content, encoder: PromptEncoder, limit: int) -> Content | None:
@@ -50,7 +49,11 @@ def _shorten_conversation(
 def _first_fitting(
     starts: Sequence[int], build: Callable[[int], Content], encoder: PromptEncoder, limit: int
 ) -> Content | None:
-    index = bisect_left(starts, True, key=lambda start: len(encoder.encode(build(start))) <= limit)
+    def fits(content: Content) -> bool:
+        is_huge = len(encoder.render(content)) > MAX_CHARACTERS_A_TOKEN * limit
+        return not is_huge and len(encoder.encode(content)) <= limit
+
+    index = bisect_left(starts, True, key=lambda start: fits(build(start)))
     return build(starts[index]) if index < len(starts) else None
 
 
@@ -58,7 +61,7 @@ def _cut_start(
     text: str, build: Callable[[str], Content], encoder: PromptEncoder, limit: int
 ) -> Content | None:
     """Cuts between words; between characters only where the last word is itself too long, as in Chinese."""
-    text = text[-limit * _MAX_CHARACTERS_A_TOKEN :]
+    text = text[-limit * MAX_CHARACTERS_A_TOKEN :]
     words = [word.start() for word in re.finditer(r"\S+", text)]
     if not words:
         return None

@@ -6,6 +6,7 @@ from itertools import islice
 from rlhf.config.data import DataConfig
 from rlhf.data.encoder import PromptEncoder, Verbatim
 from rlhf.data.layouts import Request
+from rlhf.data.limits import MAX_CHARACTERS_A_TOKEN
 from rlhf.data.prompt import HUMAN_CUE, Content, Prompt, plain_text
 from rlhf.data.rows import Notes
 from rlhf.data.shorten import shorten
@@ -20,11 +21,14 @@ def tokenized(
 ) -> Iterator[Prompt]:
     completed = (_completed(request, encoder, config, notes) for request in requests)
     rendered = _rendered(completed, encoder, notes, unread)
+    most = MAX_CHARACTERS_A_TOKEN * config.max_prompt_tokens
     while batch := list(islice(rendered, _BATCH_ROWS)):
-        encoded = encoder.tokenize([request.content for request, _ in batch], [text for _, text in batch])
-        for (request, _), tokens in zip(batch, encoded, strict=True):
+        encoded = encoder.tokenize(
+            [request.content for request, _ in batch], [text[:most] for _, text in batch]
+        )
+        for (request, text), tokens in zip(batch, encoded, strict=True):
             content, asked = request.content, request.asked
-            if len(tokens) > config.max_prompt_tokens:
+            if len(text) > most or len(tokens) > config.max_prompt_tokens:
                 own = encoder.using(request.options)
                 if (fitted := _fitted(request, own, config, notes)) is None:
                     continue

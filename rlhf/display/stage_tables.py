@@ -1,6 +1,5 @@
-"""Evaluations and checks of the stages before RL, for a terminal."""
+"""A check of the stages before RL, for a terminal."""
 
-from datetime import timedelta
 from typing import Any
 
 from rich import box
@@ -8,12 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-
-def print_stage_evaluation(evaluation: dict[str, Any], console: Console) -> None:
-    table = Table(*evaluation["table"]["columns"], box=box.SIMPLE)
-    for row in evaluation["table"]["rows"]:
-        table.add_row(*row)
-    console.print(table)
+from rlhf.core.countdown import clock
 
 
 def print_stage_check(checked: dict[str, Any], console: Console) -> None:
@@ -28,5 +22,5 @@ def print_stage_check(checked: dict[str, Any], console: Console) -> None:
             facts.add_row("Memory", f"{own['state_gb']:.1f} GB in one process, before activations")
             facts.add_row("Disk", f"{own['checkpoint_gb']:.1f} GB a checkpoint")
         if "run_seconds" in own:
-            facts.add_row("Time", f"about {timedelta(seconds=round(own['run_seconds']))}")
+            facts.add_row("Time", f"about {clock(own['run_seconds'])}")
         console.print(facts)

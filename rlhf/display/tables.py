@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.core.countdown import clock
+from rlhf.display.stage_tables import print_stage_check
 from rlhf.loop.result import Result
 from rlhf.reports.comparison import Comparison
 from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
@@ -122,8 +123,11 @@ def _print_readings(checked: dict[str, Any], console: Console) -> None:
 
 
 def print_check(checked: dict[str, Any], console: Console) -> None:
-    _print_readings(checked, console)
-    _print_estimates(checked, console)
+    if "task" in checked:
+        print_stage_check(checked, console)
+    else:
+        _print_readings(checked, console)
+        _print_estimates(checked, console)
     print_findings(checked, console)
 
 

@@ -26,6 +26,7 @@ from rlhf.runs.from_memory import on_disk_for_now
 from rlhf.tasks.rl.inputs import Inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 from rlhf.tasks.stored_run import start_alone
+from rlhf.tasks.supervised.preview import preview
 
 _JUNK_PAIRS = 32
 _EXAMPLES = 8
@@ -34,7 +35,7 @@ _UNCHECKED = "The reference, the reward and the time were not checked"
 
 def check(config: Config, observer: Observer) -> dict[str, Any]:
     with on_disk_for_now(config) as readable:
-        return _check(readable, observer)
+        return _check(readable, observer) if config.task == "rl" else preview(readable, observer.note)
 
 
 def _check(config: Config, observer: Observer) -> dict[str, Any]:

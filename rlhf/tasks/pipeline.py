@@ -2,38 +2,43 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rlhf.config import Config, load_config
 from rlhf.config.pipeline import Stage
 from rlhf.config.stage_configs import stage_configs
 from rlhf.data.prompts import check_sources
+from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
 from rlhf.loop.result import Result
 
 _TITLES = {"sft": "fine-tuning", "reward": "the reward model", "rl": "RL"}
 
 
-def run_pipeline(
-    config: Config, folder: Path, resume: bool, observer: Observer, run: Callable[[Config], Result]
-) -> Result:
-    """RL runs in `folder` itself, so that every command for a run works on a pipeline's."""
+def run_first_stages(
+    config: Config, folder: Path, ranks: Ranks, observer: Observer, run: Callable[[Config], Result]
+) -> Config | Result:
+    """RL's config, or the result of the stage that did not get through.
+
+    RL runs in `folder` itself, so that every command for a run works on a pipeline's.
+    """
     configs = stage_configs(config, folder)
     for stage, own in configs.items():
         check_sources(own.data, stage)
-    begun = [stage for stage, own in configs.items() if resume and _stored(own).is_file()]
+    begun = ranks.on_main(lambda: [stage for stage, own in configs.items() if _stored(own).is_file()])
     for number, (stage, own) in enumerate(configs.items(), 1):
         observer.note(f"Stage {number} of {len(configs)}: {_TITLES[stage]}")
         if stage in begun[:-1]:
-            observer.note(_finished(own))
-            continue
-        result = run(own)
-        if stage == "rl" or result.exit_code:
-            break
-        if not (result.evaluation and result.evaluation["learned"]):
-            return _stopped(result, stage)
-        observer.note(result.message)
-    return result
+            observer.note(ranks.on_main(partial(_finished, own)))
+        elif stage != "rl":
+            result = run(own)
+            if result.exit_code or any(ranks.gather(observer.has_seen_enough)):
+                return result
+            if not (result.evaluation and result.evaluation["learned"]):
+                return _stopped(result, stage)
+            observer.note(result.message)
+    return configs["rl"]
 
 
 def _stored(config: Config) -> Path:

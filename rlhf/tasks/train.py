@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from rlhf.config import Config
@@ -14,12 +15,15 @@ from rlhf.loop.observer import Observer
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.result import Result
 from rlhf.loop.running import run_to_the_end
+from rlhf.loop.task import Task
 from rlhf.loop.trainer import Trainer
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.folder import FROM_MEMORY, claiming
 from rlhf.runs.from_memory import with_paths, written_out
+from rlhf.tasks.pipeline import run_first_stages
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.preparation import prepare_rl
+from rlhf.tasks.supervised.setting_up import prepare_supervised
 
 
 def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
@@ -28,6 +32,13 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
         observer.note(note)
     try:
         with claimed(config, resume, engine.ranks) as (config, folder):
+            if config.task == "pipeline":
+                run = partial(observed_run, resume=resume, observer=observer)
+                if isinstance(
+                    reached := run_first_stages(config, folder, engine.ranks, observer, run), Result
+                ):
+                    return reached
+                config, engine = reached, start_engine(reached)[0]
             return run_to_the_end(assemble(config, engine, observer, folder, resume))
     finally:
         gc.collect()  # hooks tie the models into cycles, and the caller's next run needs their memory
@@ -51,7 +62,8 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     stored = checkpoint[1]["origin"] if checkpoint else {}
     if resume and not checkpoint:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
-    task = prepare_rl(config, engine, folder, stored, observer.note)
+    prepare = prepare_rl if config.task == "rl" else prepare_supervised
+    task: Task = prepare(config, engine, folder, stored, observer.note)
     changed_data = engine.ranks.on_main(lambda: origin.changed_data(folder, task.config)) if stored else ""
     origin.refuse_changes(stored, task.origin, changed_data)
     trainer = Trainer(task, checkpoints, Recorder(folder, task.config, engine.ranks, observer))

@@ -92,7 +92,7 @@ class SupervisedTask(ABC, Generic[Own]):
         """[lessons, figures], each summed over the lesson's weight."""
 
     @abstractmethod
-    def evaluate(self) -> Evaluation: ...
+    def evaluate(self, admission: Verdict | None = None) -> Evaluation: ...
 
     @abstractmethod
     def shown(self, row: Prompt) -> str:

@@ -20,6 +20,7 @@ from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
 from rlhf.engine.base import Engine
 from rlhf.guards.health import Figure
+from rlhf.guards.verdict import Verdict
 from rlhf.loop.task import Evaluation
 from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
 from rlhf.models.batch import Span, SpanModel
@@ -87,7 +88,7 @@ class FineTuning(SupervisedTask[Predictions]):
         self._before = self.measure(self.evaluated)
         return super().begin(stored)
 
-    def evaluate(self) -> Evaluation:
+    def evaluate(self, admission: Verdict | None = None) -> Evaluation:
         measured = self.measure(self.evaluated)
         before, after = _summary(self._before), _summary(measured)
         tokens, falls = measured[:, 0], self._before[:, 1] - measured[:, 1]

@@ -18,6 +18,7 @@ from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
 from rlhf.engine.base import Engine
+from rlhf.guards.verdict import Verdict
 from rlhf.loop.task import Evaluation
 from rlhf.models import value
 from rlhf.models.actor import make_trainable
@@ -129,7 +130,7 @@ class Preferences(SupervisedTask[Contests]):
             figures.append(torch.stack([loss, losses[0], (leads[0].sign() + 1) / 2]))
         return torch.stack(figures)
 
-    def evaluate(self) -> Evaluation:
+    def evaluate(self, admission: Verdict | None = None) -> Evaluation:
         rows, ranks, texts = self.evaluated, self.engine.ranks, []
         for index in ranks.share(range(len(rows))):
             row, chance = rows[index], Random(f"{self.config.seed} held out {index}")

@@ -12,7 +12,7 @@ import torch
 from rlhf.config import Config
 from rlhf.config.stage_configs import stage_configs
 from rlhf.data.prompts import load_prompts
-from rlhf.engine.base import Engine
+from rlhf.engine.start import plain_engine
 from rlhf.loop.schedule import total_steps
 from rlhf.models import files
 from rlhf.models.memory import GB, estimate_disk
@@ -21,13 +21,13 @@ from rlhf.tasks.supervised.setting_up import read_task
 _EXAMPLES = 8
 
 
-def preview(config: Config, engine: Engine, note: Callable[[str], None]) -> dict[str, Any]:
+def preview(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
     configs = (
         stage_configs(config, Path(), trained=False) if config.task == "pipeline" else {config.task: config}
     )
     stages = {}
     for stage, own in configs.items():
-        stages[stage] = _prompts(own, note) if stage == "rl" else _supervised(own, engine, note)
+        stages[stage] = _prompts(own, note) if stage == "rl" else _supervised(own, note)
     findings = [found for checked in stages.values() for found in checked.pop("findings", ())]
     return {"task": config.task, "stages": stages, "findings": findings}
 
@@ -41,7 +41,10 @@ def _prompts(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
     return {"train": len(prompts.train), "held_out": len(prompts.held_out), "steps": steps}
 
 
-def _supervised(config: Config, engine: Engine, note: Callable[[str], None]) -> dict[str, Any]:
+def _supervised(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
+    engine, remarks = plain_engine(config)
+    for remark in remarks:
+        note(remark)
     task = read_task(config, engine, note)
     checkpoint_gb, _, weights_gb = estimate_disk(config)
     checked = {
