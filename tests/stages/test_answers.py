@@ -1,0 +1,166 @@
+"""What is read of each layout, and which of its tokens are learned."""
+
+import json
+
+import pytest
+
+from rlhf.config import with_overrides
+from rlhf.core.errors import InputError
+from rlhf.data.answers import ANSWERS
+from rlhf.data.prompts import load_prompts
+from rlhf.engine.start import plain_engine
+from rlhf.tasks.supervised.fine_tuning import FineTuning
+from rlhf.tasks.supervised.preferences import Preferences
+from tests.data.helpers import PLAIN, byte_tokenizer, write_jsonl
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+CHAT = byte_tokenizer(chat_template=TEMPLATE)
+HH = "\n\nHuman: q\n\nAssistant:"
+
+
+def turns(*texts, first="user"):
+    roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
+    return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+@pytest.fixture
+def read(world, tmp_path):
+    def task_for(rows, *overrides, task="sft", tokenizer=PLAIN):
+        path = write_jsonl(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        data = {"path": str(path), "held_out": 0, "max_tokens": 200}
+        settings = {"task": task, "actor": {"model": str(world / "actor")}, "data": data}
+        config = with_overrides(settings, overrides)
+        return (FineTuning if task == "sft" else Preferences)(
+            config, tokenizer, plain_engine(config)[0], print
+        )
+
+    return task_for
+
+
+def shown(task):
+    return [task.shown(row) for row in task.data.train]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "q", "completion": " a"}, "<s>q⟦ a</s>⟧"),
+        ({"Question": "q", "Answer": 4}, "<s>q⟦4</s>⟧"),
+        ({"prompt": "q", "completion": " a</s>"}, "<s>q⟦ a</s>⟧"),
+        ({"instruction": "i", "input": "x", "output": " o", "text": "all"}, "<s>i\n\nx⟦ o</s>⟧"),
+        ({"instruction": "i", "instances": [{"input": "x", "output": " o"}]}, "<s>i\n\nx⟦ o</s>⟧"),
+        ({"text": "ab"}, "<s>⟦ab</s>⟧"),
+        ({"prompt": "q", "response": " r", "chosen": " c", "rejected": " r"}, "<s>q⟦ c</s>⟧"),
+        ({"chosen": f"{HH} yes", "rejected": f"{HH} you"}, f"<s>{HH}⟦ yes</s>⟧"),
+        ({"chosen": "It is blue", "rejected": "It is black"}, "<s>It is⟦ blue</s>⟧"),
+        ({"messages": turns("q", "a", "r", "b")}, f"<s>{HH}⟦ a</s>⟧\nHuman: r\n\nAssistant:⟦ b</s>⟧"),
+    ],
+)
+def test_layouts_without_a_template(read, row, expected):
+    assert shown(read([row])) == [expected]
+
+
+TWO_ANSWERS = "[user]q</s>\n[assistant]⟦a</s>⟧\n[user]r</s>\n[assistant]⟦b</s>⟧"
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "q", "completion": "a"}, "[user]q</s>\n[assistant]⟦a</s>⟧"),
+        ({"messages": turns("q", "a", "r", "b", "unanswered")}, TWO_ANSWERS),
+        ({"prompt": "q", "messages": json.dumps(turns("q", "a", "r", "b"))}, TWO_ANSWERS),
+        ({"chosen": turns("q", "a", "r", "b"), "rejected": turns("q", "a", "r", "c")}, TWO_ANSWERS),
+        (
+            {"prompt": turns("q", "a", "r"), "completion": turns("b", first="assistant")},
+            TWO_ANSWERS.replace("⟦a</s>⟧", "a</s>"),
+        ),
+        ({"system": "s", "messages": turns("q", "a")}, "[system]s</s>\n[user]q</s>\n[assistant]⟦a</s>⟧"),
+        ({"text": "ab"}, "<s>⟦ab</s>⟧"),
+    ],
+)
+def test_layouts_with_a_template(read, row, expected):
+    assert shown(read([row], tokenizer=CHAT)) == [expected]
+
+
+def test_turns_that_a_template_rewrites_are_learned_as_they_were_first_written(read):
+    forgetful = TEMPLATE.replace("m.content", "m.content if loop.last else m.content[-1]")
+    task = read(
+        [{"messages": turns("q", "think a", "r", "b")}], tokenizer=byte_tokenizer(chat_template=forgetful)
+    )
+    lesson = task.lesson(task.data.train[0])
+    assert len(lesson.spans) == 2
+    assert CHAT.decode(lesson.targets) == "think a</s>b</s>"
+
+
+def test_a_text_file_and_a_table(read, tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    (tmp_path / "a.csv").write_text("article,summary\nlong,short\n")
+    assert shown(read(tmp_path / "a.txt")) == ["<s>⟦one</s>⟧", "<s>⟦two</s>⟧"]
+    named = read(tmp_path / "a.csv", "data.column=article", "data.answer_column=summary")
+    assert shown(named) == ["<s>long⟦short</s>⟧"]
+
+
+def test_rows_that_are_cut_or_left_out_are_counted(read):
+    rows = [("q", "abcd"), ("q", "abcdef"), ("q" * 9, "a"), ("q", " "), ("q", None)]
+    task = read([{"prompt": prompt, "completion": answer} for prompt, answer in rows], "data.max_tokens=7")
+    assert shown(task) == ["<s>q⟦abcd</s>⟧", "<s>q⟦abcde⟧"]
+    events = ("Cut 1 row", "1 row with no room", "1 row with an empty answer", "1 row with a missing answer")
+    assert [event in note for event, note in zip(events, task.data.notes, strict=True)] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "q", "chosen": " a", "rejected": ""}, "<s>q a ⟦beats⟧ <s>q"),
+        ({"prompt": "q", "chosen": "q a", "rejected": "q b"}, "<s>q a ⟦beats⟧ <s>q b"),
+        ({"chosen": "Good", "rejected": "Bad"}, "<s>Good ⟦beats⟧ <s>Bad"),
+        ({"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "b")}, "<s>q a ⟦beats⟧ <s>q b"),
+        (
+            {"chosen": turns("q", "a", "r", "b"), "rejected": turns("q", "c")},
+            f"<s>{HH} a\n\nHuman: r\n\nAssistant: b ⟦beats⟧ <s>q c",
+        ),
+    ],
+)
+def test_pairs(read, row, expected):
+    assert shown(read([row], task="reward", tokenizer=byte_tokenizer())) == [expected]
+
+
+def test_pairs_that_cannot_be_told_apart_are_counted_and_left_out(read):
+    sides = [("a", "b"), ("a", "a"), ("a" + "x" * 9, "b" + "x" * 9), ("x" * 9 + "a", "x" * 9 + "b")]
+    rows = [{"prompt": "q", "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]
+    task = read(rows, "data.max_tokens=8", task="reward", tokenizer=byte_tokenizer())
+    events = (
+        "1 row whose two answers are identical",
+        "1 row whose two answers become identical",
+        "Cut 1 row",
+    )
+    assert [event in note for event, note in zip(events, task.data.notes, strict=True)] == [True] * 3
+    assert task.examples == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "message"),
+    [
+        ("sft", {"prompt": "q", "label": "a"}, "no column of answers.*data.answer_column"),
+        ("reward", {"prompt": "q", "chosen": "a"}, "need the columns 'chosen' and 'rejected'"),
+        ("reward", {"chosen": "a", "rejected": "b", "margin": "wide"}, "line 1: the margin 'wide'"),
+        ("reward", {"chosen": "a", "rejected": turns("q", "a")}, "Write both alike"),
+    ],
+)
+def test_bad_rows(read, task, row, message):
+    with pytest.raises(InputError, match=message):
+        read([row], task=task, tokenizer=byte_tokenizer())
+
+
+def test_no_prompt_is_in_two_stages_or_both_trained_on_and_held_out(read):
+    rows = [{"chosen": f"p{n % 60} good{n}", "rejected": f"p{n % 60} bad"} for n in range(120)]
+    options = ("data.shares=1,1,1", "data.held_out=0.2")
+    tasks = [read(rows, *options, task=task, tokenizer=byte_tokenizer()) for task in ("sft", "reward")]
+    sets = [*(task.data for task in tasks), load_prompts(tasks[0].config.data, PLAIN, 0)]
+    parts = [{row.text for row in rows} for data in sets for rows in (data.train, data.held_out)]
+    assert all(parts) and sum(map(len, parts)) == len(set().union(*parts)) == 60
+    assert len(sets[1].held_out) == 2 * len(parts[3])
+    assert ANSWERS not in sets[2].train[0].columns

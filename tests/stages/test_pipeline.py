@@ -1,0 +1,90 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from rlhf.cli.commands import app
+from rlhf.config import load_config
+from rlhf.config.stage_configs import stage_configs
+from rlhf.core.errors import InputError
+from tests.helpers import rows, weight_gap
+from tests.stages.helpers import Listener, run_stage, stage_config
+
+QUICK = (
+    "pipeline.sft.train.steps=6",
+    "pipeline.reward.train.steps=12",
+    "pipeline.rl.actor.learning_rate=1e-5",
+    "pipeline.rl.eval.answers=0",
+    "generation.max_answer_tokens=20",
+    "guards.probe_answers=8",
+    "guards.enabled=false",
+    "checkpoint.every=2",
+)
+
+
+def test_a_pipeline_killed_in_each_stage_ends_with_the_same_actor(world, pairs, tmp_path):
+    whole = run_stage("pipeline", world / "actor", pairs, tmp_path / "whole", *QUICK)
+    assert whole.steps == 4 and load_config(tmp_path / "whole/config.yaml").actor.model.endswith(
+        "1-sft/actor"
+    )
+    arguments = ("pipeline", world / "actor", pairs, tmp_path / "cut", *QUICK)
+    for resume, dies_at in ((False, (1, 3)), (True, (2, 3)), (True, (2, 3))):
+        with pytest.raises(SystemExit):
+            run_stage(*arguments, resume=resume, listener=Listener(dies_at))
+    with pytest.raises(InputError, match="earlier run"):
+        run_stage(*arguments)
+    run_stage(*arguments, "pipeline.sft.train.steps=9", resume=True, listener=(listener := Listener()))
+    assert listener.heard("the change to train.steps has no effect")
+    for export in ("1-sft/actor", "2-reward/reward", "actor"):
+        assert weight_gap(tmp_path / "whole" / export, tmp_path / "cut" / export) == 0
+
+
+def test_a_stage_that_learned_nothing_stops_it(world, pairs, tmp_path):
+    result = run_stage("pipeline", world / "actor", pairs, tmp_path, "pipeline.sft.actor.learning_rate=0")
+    assert result.exit_code == 3 and result.message.startswith(
+        "The pipeline stops: fine-tuning learned nothing"
+    )
+    assert not (tmp_path / "2-reward").exists() and not (tmp_path / "actor").exists()
+
+
+def test_each_stage_gets_the_common_settings_and_its_own(tmp_path):
+    overrides = ("actor.lora_rank=4", "algorithm=grpo", "reward.clip=3", "pipeline.reward.train.steps=9")
+    sft, reward, rl = stage_configs(
+        stage_config("pipeline", "base", "d", tmp_path, *overrides), tmp_path
+    ).values()
+    assert [own.train.steps for own in (sft, reward, rl)] == [4, 9, 4]
+    assert reward.reward.model == rl.actor.model == str(tmp_path / "1-sft/actor")
+    assert (reward.reward.lora_rank, rl.algorithm, rl.reward.clip) == (4, "grpo", 3)
+    skipping = stage_config("pipeline", "base", "d", tmp_path, "data.shares=0,1,1", "reward.model=encoder")
+    reward, rl = stage_configs(skipping, tmp_path).values()
+    assert (reward.reward.model, rl.actor.model) == ("encoder", "base")
+    with pytest.raises(InputError, match=r"stage rl: .*did you mean 'steps'"):
+        stage_configs(stage_config("pipeline", "base", "d", tmp_path, "pipeline.rl.train.stpes=1"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "model", "said"), [("sft", "actor", "Perplexity"), ("reward", "reward", "longer wins")]
+)
+def test_the_commands(world, pairs, tmp_path, command, model, said):
+    config, folder = tmp_path / "config.yaml", tmp_path / "run"
+    config.write_text(json.dumps({model: {"model": str(world / "actor")}, "data": {"path": str(pairs)}}))
+    done = CliRunner().invoke(
+        app, [command, str(config), "train.steps=2", "eval.answers=4", f"output_dir={folder}"]
+    )
+    assert done.exit_code == 0 and said in done.output, done.output
+    assert len(rows(folder)) == 2 and (folder / model / "model.safetensors").is_file()
+    assert said in (folder / "report.html").read_text()
+    assert CliRunner().invoke(app, ["report", str(folder)]).exit_code == 0
+
+
+def test_check_shows_what_each_stage_reads(world, pairs, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        json.dumps(
+            {"task": "pipeline", "actor": {"model": str(world / "actor")}, "data": {"path": str(pairs)}}
+        )
+    )
+    stages = json.loads(CliRunner().invoke(app, ["check", str(config), "--json"]).stdout)["stages"]
+    assert sum(own["train"] + own["held_out"] for own in stages.values()) == 600
+    assert "Assistant:⟦ Gladly." in stages["sft"]["examples"][0] and stages["reward"]["run_seconds"] > 0
+    assert "⟦beats⟧" in CliRunner().invoke(app, ["check", str(config), "task=reward"]).stdout
