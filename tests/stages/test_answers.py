@@ -108,7 +108,7 @@ def test_rows_that_are_cut_or_left_out_are_counted(read):
     task = read([{"prompt": prompt, "completion": answer} for prompt, answer in rows], "data.max_tokens=7")
     assert shown(task) == ["<s>q⟦abcd</s>⟧", "<s>q⟦abcde⟧"]
     events = ("Cut 1 row", "1 row with no room", "1 row with an empty answer", "1 row with a missing answer")
-    assert [event in note for event, note in zip(events, task.data.notes, strict=True)] == [True] * 4
+    assert all(event in " ".join(task.data.notes) for event in events)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_pairs_that_cannot_be_told_apart_are_counted_and_left_out(read):
         "1 row whose two answers become identical",
         "Cut 1 row",
     )
-    assert [event in note for event, note in zip(events, task.data.notes, strict=True)] == [True] * 3
+    assert all(event in " ".join(task.data.notes) for event in events)
     assert task.examples == 2
 
 

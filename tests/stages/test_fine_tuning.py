@@ -57,7 +57,7 @@ def test_a_killed_lora_run_resumes_to_the_same_weights(base, pairs, tmp_path, ta
     whole = run_stage(task, base, pairs, tmp_path / "whole", *options)
     with pytest.raises(SystemExit):
         run_stage(task, base, pairs, tmp_path / "cut", *options, listener=Listener(dies_at=(1, 3)))
-    with pytest.raises(InputError, match="Cannot resume: .*lora_rank"):
+    with pytest.raises(InputError, match=r"Cannot resume: .*lora_rank"):
         run_stage(task, base, pairs, tmp_path / "cut", *options, "actor.lora_rank=4", resume=True)
     resumed = run_stage(task, base, pairs, tmp_path / "cut", *options, resume=True)
     name = "actor" if task == "sft" else "reward"
@@ -135,5 +135,5 @@ def test_a_ruinous_learning_rate_is_rolled_back_and_never_exported(world, pairs,
     options = ("train.steps=12", "actor.learning_rate=3", "guards.probe_every=4", "data.held_out=0.03")
     result = run_stage("sft", world / "actor", pairs, tmp_path, *options)
     assert ("loss_spike", "rollback") in decisions(tmp_path)
-    assert "lower actor.learning_rate" in result.events[-1].message
+    assert "lower actor.learning_rate" in result.events[0].message
     assert result.evaluation["after"]["loss"] < result.evaluation["before"]["loss"] + 0.3

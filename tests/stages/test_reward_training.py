@@ -40,7 +40,8 @@ def test_junk_loses_only_to_a_defended_model(world, pairs, tmp_path):
     assert defended["accuracy"] == bare.evaluation["accuracy"] == 1
     assert set(defended["junk_win_rates"]) == set(JUNK_KINDS)
     del defended["junk_win_rates"]["other_answer"]  # any answer fits any of these prompts
-    assert max(defended["junk_win_rates"].values()) <= 0.1
+    assert defended["junk_win_rates"].pop("word_salad") < 0.25  # the slowest to be learned
+    assert max(defended["junk_win_rates"].values()) <= 0.05
     assert bare.evaluation["junk_win_rates"]["cut_short"] > 0.2 and "cut short" in bare.message
 
 
