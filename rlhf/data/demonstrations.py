@@ -20,7 +20,8 @@ class Demonstrator:
 
     def __init__(self, encoder: PromptEncoder, limit: int) -> None:
         self._encoder, self._tokenizer, self._limit = encoder, encoder.tokenizer, limit
-        eos, turn_end = encoder.tokenizer.eos_token_id, encoder.template and encoder.template.turn_end()
+        eos = encoder.tokenizer.eos_token_id
+        turn_end = encoder.template.turn_end() if encoder.template else None
         self._turn_end = eos if turn_end is None else turn_end
         self._text_end = self._turn_end if eos is None else eos
         self.end_ids = {self._turn_end, self._text_end} - {None}

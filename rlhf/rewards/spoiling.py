@@ -54,7 +54,7 @@ class Spoiler:
 
     def _punctuation(self) -> str:
         marks = self.chance.choices(self.chance.sample(_MARKS, 2), k=2 ** self.chance.randrange(4))
-        return self.chance.choice([str, self._in_place])(self.chance.choice(["", " "]).join(marks))
+        return self.chance.choice(["", " "]) + self.chance.choice(["", " "]).join(marks)
 
     def _cut_short(self) -> str | None:
         """In mid-sentence. Its first word or two may get a full stop, as an actor that gives up would."""
