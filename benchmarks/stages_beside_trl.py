@@ -3,7 +3,8 @@
 python -m benchmarks.stages_beside_trl sft|reward rlhf|trl PAIRS.jsonl FOLDER [key.path=value ...]
 
 Both get the same rows, steps, batch, rate and schedule, in fp32 and with no recomputation. Overrides of
-`train.steps` and the learning rate reach both. `trl` needs an environment that has it.
+`train.steps` and the learning rate reach both. `trl` needs an environment that has it. Time them on one
+thread, with OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -68,7 +69,7 @@ class Clock(Observer, TrainerCallback):
         self.times: list[float] = []
 
     def stepped(self, *_: Any, **__: Any) -> None:
-        self.times.append(time.perf_counter())
+        self.times.append(time.process_time())
 
     on_step_end = stepped
 
@@ -151,7 +152,7 @@ def main() -> None:
     config = with_overrides(settings(given.stage, given.pairs, given.folder), given.overrides)
     (train, held_out), clock = divided(config), Clock()
     model = (with_rlhf if given.trainer == "rlhf" else with_trl)(config, train, clock)
-    figures = {"seconds_a_step": fmean(after - before for before, after in pairwise(clock.times))}
+    figures = {"processor_seconds_a_step": fmean(after - before for before, after in pairwise(clock.times))}
     if not given.time_only:
         is_sft = given.stage == "sft"
         figures |= held_out_loss(model, held_out) if is_sft else win_rates(model, held_out, given.junk_rows)
