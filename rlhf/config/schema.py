@@ -14,6 +14,7 @@ from rlhf.core.findings import ADVICE, WARNINGS
 
 FULL_LEARNING_RATE = 1e-5
 LORA_LEARNING_RATE = 2e-4
+_NO_START = "reward.model is required: the model that the reward model starts from"
 
 Schedule = Literal[
     "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
@@ -292,7 +293,7 @@ class Config(Section):
         shared = actor.keys() & LearnerConfig.model_fields.keys() - {"learning_rate"}
         start = reward if reward.get("model") else actor
         if not start.get("model"):
-            raise ValueError("reward.model is required: the model that the reward model starts from")
+            raise ValueError(_NO_START)
         named = {key: start[key] for key in ("model", "revision", "tokenizer") if key in start}
         reward = {key: actor[key] for key in shared} | reward | named
         return given | {"actor": actor if actor.get("model") else actor | named, "reward": reward}
@@ -300,7 +301,9 @@ class Config(Section):
     @model_validator(mode="after")
     def _task_has_its_inputs(self) -> Self:
         if self.task == "rl" and not self.reward.sources:
-            raise ValueError(f"reward is required: {ONE_KIND}")
+            raise ValueError(f"reward is required: {ONE_KIND}. To fine-tune without one, set task: sft")
+        if self.task == "reward" and not self.reward.model:
+            raise ValueError(_NO_START)
         for name in ("shares", "deepspeed_chat_split"):
             shares = getattr(self.data, name)
             stage = "rl" if self.task == "pipeline" else self.task
