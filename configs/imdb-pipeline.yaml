@@ -4,7 +4,7 @@ actor:
   model: distilbert/distilgpt2
 data:
   path: imdb-pairs.jsonl
-  shares: 2,6,2
+  shares: 2,4,4
   held_out: 0.15
 train:
   warmup_steps: 5

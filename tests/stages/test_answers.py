@@ -105,9 +105,11 @@ def test_a_text_file_and_a_table(read, tmp_path):
 
 def test_rows_that_are_cut_or_left_out_are_counted(read):
     rows = [("q", "abcd"), ("q", "abcdef"), ("q" * 9, "a"), ("q", " "), ("q", None)]
+    rows += [("q", "a" * 200_000), ("q", "\ud83d")]
     task = read([{"prompt": prompt, "completion": answer} for prompt, answer in rows], "data.max_tokens=7")
     assert shown(task) == ["<s>q⟦abcd</s>⟧", "<s>q⟦abcde⟧"]
     events = ("Cut 1 row", "1 row with no room", "1 row with an empty answer", "1 row with a missing answer")
+    events += ("1 row of over 102,400 characters", "1 row holding half of a Unicode character")
     assert all(event in " ".join(task.data.notes) for event in events)
 
 

@@ -19,8 +19,9 @@ from rlhf.core.stateful import Stateful
 from rlhf.data.answers import ANSWERS
 from rlhf.data.encoder import PromptEncoder
 from rlhf.data.layouts import Request, is_blank
+from rlhf.data.limits import MAX_CHARACTERS_A_TOKEN
 from rlhf.data.order import index_at
-from rlhf.data.prompt import Prompt
+from rlhf.data.prompt import Prompt, plain_text
 from rlhf.data.prompts import load_prompts
 from rlhf.data.rows import Notes
 from rlhf.data.template import TemplateRefusal
@@ -38,6 +39,7 @@ from rlhf.models.loading import LoadOptions, learner_options
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export
 
+USUAL_TOKENS = 1024
 _PROBED_ROWS = 16
 _RISE = 0.2
 """Nats by which the loss may lie above its start, beyond doubt, before the model counts as damaged."""
@@ -115,12 +117,9 @@ class SupervisedTask(ABC, Generic[Own]):
         }
 
     def origin_of_settings(self) -> dict[str, Any]:
-        own = self.settings.model_dump(
-            include={"model", "ema", "text", "lora_rank", "lora_alpha", "lora_modules"}
-        )
-        return {"task": self.stage, "seed": self.config.seed} | {
-            f"{self.name}.{key}": own[key] for key in own
-        }
+        keys = {"model", "ema", "text", "lora_rank", "lora_alpha", "lora_modules"}
+        own = {f"{self.name}.{key}": value for key, value in self.settings.model_dump(include=keys).items()}
+        return {"task": self.stage, "seed": self.config.seed, **own}
 
     def begin(self, stored: dict[str, Any] | None) -> list[Finding]:
         """A checkpoint is loaded only after this, so these are always the starting model's figures."""
@@ -227,15 +226,23 @@ class SupervisedTask(ABC, Generic[Own]):
         notes: Notes,
         unread: Unread,
     ) -> Iterator[Prompt]:
+        most = MAX_CHARACTERS_A_TOKEN * max(config.max_tokens or 0, USUAL_TOKENS)
         for request in requests:
             answers, place = request.columns[ANSWERS], request.place
-            if is_blank(request.asked):
-                prompts = [Prompt("", [])]
-            else:
-                prompts = list(tokenized(iter([request]), encoder, config, notes, unread))
+            text = "".join(map(plain_text, (request.content, *answers.sides)))
+            if len(text) > most:
+                notes.count(f"Left out {{rows}} of over {most:,} characters, far past data.max_tokens", place)
+                continue
+            is_bare = is_blank(request.asked)
+            prompts = (
+                [Prompt("", [])] if is_bare else tokenized(iter([request]), encoder, config, notes, unread)
+            )
             for row in (replace(prompt, columns={ANSWERS: answers}) for prompt in prompts):
                 try:
+                    text.encode()
                     if self.admits(row, notes, place):
                         yield row
                 except (TemplateRefusal, RewardError):
                     notes.count("Left out {rows} whose answer the chat template refuses", place)
+                except UnicodeEncodeError:
+                    notes.count("Left out {rows} holding half of a Unicode character", place)

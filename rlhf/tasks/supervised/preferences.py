@@ -68,7 +68,7 @@ class Preferences(SupervisedTask[Contests]):
 
     def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
         sides, limit = _sides(row), f"{self.reader.limit} tokens (data.max_tokens)"
-        chosen, rejected = (self.reader.tokens(*side) for side in sides)
+        chosen, rejected = self._real(row)
         is_cut = max(len(chosen), len(rejected)) >= self.reader.limit
         if chosen == rejected and is_cut and sides[0] != sides[1]:
             notes.count(f"Left out {{rows}} whose two answers become identical when cut to {limit}", place)
@@ -98,7 +98,7 @@ class Preferences(SupervisedTask[Contests]):
 
     def lesson(self, row: Prompt, chance: Random | None = None) -> Contests:
         reward, sides, margin = self.config.reward, _sides(row), row.columns[ANSWERS].margin
-        texts = [self.reader.tokens(*side) for side in sides]
+        texts = self._real(row)
         contests = [Contest(0, 1, 1.0, reward.margin if margin is None else margin)]
         if chance and reward.junk and reward.junk_weight:
             source = chance.randrange(2)
@@ -135,14 +135,12 @@ class Preferences(SupervisedTask[Contests]):
         for index in ranks.share(range(len(rows))):
             row, chance = rows[index], Random(f"{self.config.seed} held out {index}")
             kinds = JUNK_KINDS if index < self.config.eval.answers else ()
-            junk = self._junk(row, 0, rows[index - 1], kinds, chance)
+            chosen, rejected = self._real(row)
             texts.append(
-                dict(zip(("chosen", "rejected"), (self.reader.tokens(*s) for s in _sides(row)), strict=True))
-                | junk
+                {"chosen": chosen, "rejected": rejected, **self._junk(row, 0, rows[index - 1], kinds, chance)}
             )
-        outputs = iter(
-            read_spans(self.learner, [Span.last(tokens) for own in texts for tokens in own.values()])
-        )
+        spans = [Span.last(tokens) for own in texts for tokens in own.values()]
+        outputs = iter(read_spans(self.learner, spans))
         scores = ranks.join([{name: float(next(outputs)) for name in own} for own in texts])
         pairs = [
             ScoredPair(own.pop("chosen"), own.pop("rejected"), [len(text) for _, text in _sides(row)], own)
@@ -151,15 +149,17 @@ class Preferences(SupervisedTask[Contests]):
         return evaluation_of(pairs, held_out=bool(self.data.held_out))
 
     def shown(self, row: Prompt) -> str:
-        chosen, rejected = (spelled(self.tokenizer, self.reader.tokens(*side)) for side in _sides(row))
+        chosen, rejected = (spelled(self.tokenizer, tokens) for tokens in self._real(row))
         return f"{chosen} ⟦beats⟧ {rejected}"
+
+    def _real(self, row: Prompt) -> list[list[int]]:
+        return [self.reader.tokens(*side) for side in _sides(row)]
 
     def _junk(
         self, row: Prompt, side: int, other: Prompt, kinds: Sequence[JunkKind], chance: Random
     ) -> dict[str, list[int]]:
         """The tokens of each kind that this side of the pair allows, and that is neither of its answers."""
-        sides = _sides(row)
-        (prompt, answer), real = sides[side], [self.reader.tokens(*own) for own in sides]
+        (prompt, answer), real = _sides(row)[side], self._real(row)
         spoiler = Spoiler(prompt, answer, _sides(other)[side][1] if other.text != row.text else "", chance)
         made = {
             kind: self.reader.tokens(prompt, text)

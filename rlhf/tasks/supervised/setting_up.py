@@ -14,11 +14,10 @@ from rlhf.models import files
 from rlhf.runs.trackers import check_trackers
 from rlhf.tasks.rl.inputs import Inputs, require_disk
 from rlhf.tasks.rl.origin import refuse_changes
-from rlhf.tasks.supervised.base import SupervisedTask
+from rlhf.tasks.supervised.base import USUAL_TOKENS, SupervisedTask
 from rlhf.tasks.supervised.fine_tuning import FineTuning
 from rlhf.tasks.supervised.preferences import Preferences
 
-_USUAL_TOKENS = 1024
 _ANY_PROMPT = 100_000
 """Whether a row fits is decided with its answer."""
 
@@ -56,8 +55,8 @@ def read_task(config: Config, engine: Engine, note: Callable[[str], None]) -> Su
 
 def _with_limits(config: Config, context: int) -> Config:
     data = config.data
-    limit = data.max_tokens or min(context, _USUAL_TOKENS)
-    if max(limit, config.reward.max_tokens or 0 if config.task == "reward" else 0) > context:
+    limit = data.max_tokens or min(context, USUAL_TOKENS)
+    if limit > context or (config.task == "reward" and (config.reward.max_tokens or 0) > context):
         raise InputError(f"The model reads at most {context} tokens. Lower max_tokens to that.")
     limits = {"max_tokens": limit}
     if "max_prompt_tokens" not in data.model_fields_set:
