@@ -20,7 +20,7 @@ LOGS = ("metrics", "events", "samples")
 FROM_MEMORY = "from_memory"
 PROGRESS = ".progress.json"
 _EARLIER_RESULT = ".earlier-result.json"
-_EXPORTS = ("actor", "actor_ema", "actor_best", "critic")
+_EXPORTS = ("actor", "adapter", "actor_ema", "actor_best", "critic")
 _RUN_CONTENTS = (*_EXPORTS, "checkpoints", "config.yaml", "reference.json", "result.json", "report.html")
 
 

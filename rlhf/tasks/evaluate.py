@@ -5,6 +5,7 @@ from typing import Any
 
 from rlhf.config import Config
 from rlhf.config.yaml_file import Overrides, by_key
+from rlhf.core.errors import InputError
 from rlhf.judge.evaluation import Evaluator
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
@@ -19,6 +20,11 @@ def evaluate_run(run: StoredRun, overrides: Overrides, answers: int, observer: O
     data = changes.pop("data.held_out_path", changes.get("data.path"))
     is_whole = data is not None and "data.held_out" not in changes
     config = run.config(whole_of(data) | changes if is_whole else changes)
+    if not config.reward.sources:
+        raise InputError(
+            f"{run.path} had no reward to score answers by. Add one, as in reward.model=MODEL, or judge the "
+            "answers alone with `rlhf audit`."
+        )
     with on_disk_for_now(config) as readable:
         evaluation = _evaluate(run, readable, answers, is_whole, observer)
     return evaluation | {"data": config.data.model_dump()["path"] if is_whole else None}
@@ -41,8 +47,11 @@ def _evaluate(
         f"Setting {model} against {config.reference.model}: {answers:,} answers to {asked:,} prompts"
     )
     reward.seed(0)
-    summary = Evaluator(sampler, [reward, *second], prompts, answers).evaluate(actor)
-    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
+    judge = Judge(inputs.config, sampler, prompts.train, prompts.held_out)
+    verdict = judge.admit(actor, run.shown_step)
+    admitted = verdict.rollouts[0] if verdict.rollouts else None
+    evaluator = Evaluator(sampler, [reward, *second], prompts, answers)
+    summary = evaluator.evaluate(actor, admitted, judge.held_out_reference)
     return {
         "findings": [asdict(finding) for finding in verdict.findings],
         "warnings": [asdict(finding) for finding in verdict.warnings],

@@ -17,7 +17,7 @@ from rlhf.engine.start import DTYPES
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.reports.card import model_card
-from rlhf.runs.export import export
+from rlhf.runs.export import export, export_adapter
 from rlhf.runs.storage import replacing_folder
 from rlhf.tasks.rl.parts import load_sampler
 from rlhf.tasks.stored_run import StoredRun, start_alone
@@ -34,8 +34,6 @@ def hand_over(
         raise InputError(f"{folder} is not an empty folder, and is never overwritten. Choose another.")
     if adapter and not run.settings["actor"].get("lora_rank"):
         raise InputError(f"{run.path} trained every weight, so it has no adapter. Leave --adapter out.")
-    if adapter:
-        raise InputError(f"{run.path} has stored no adapter. Leave --adapter out.")
     with replacing_folder(folder) as draft:
         if run.has_checkpoint_to_load:
             outcome = _write_checkpoint(run, config, draft, adapter, observer)
@@ -50,14 +48,10 @@ def hand_over(
 
 def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     source = run.path / ("adapter" if adapter else "actor")
-    if not run.result.get("exported_step") and run.result.get("exported_step") != 0:
-        raise InputError(
-            f"{run.path} has not ended, so its actor/ has no verdict. Give --step, or let it end."
-        )
+    if run.result.get("exported_step") is None:
+        raise InputError(f"{run.path} has not ended, so actor/ has no verdict. Give --step, or let it end.")
     if not source.is_dir():
-        raise InputError(
-            f"{run.path} is from before adapters were kept. Give --step {run.shown_step} as well."
-        )
+        raise InputError(f"{run.path} has stored no adapter/. Name a checkpoint with --step.")
     shutil.copytree(source, draft, dirs_exist_ok=True)
     findings = []
     if run.result["status"] == "degenerate" and not (run.path / "actor_degenerate").is_dir():
@@ -75,7 +69,7 @@ def _write_checkpoint(
     observer.note(f"Judging step {run.step} on held-out prompts")
     prompts = inputs.prompts
     verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
-    export(cast(Learner, actor), sampler.vocabulary, draft, engine.ranks)
+    (export_adapter if adapter else export)(cast(Learner, actor), sampler.vocabulary, draft, engine.ranks)
     findings = [asdict(finding) for finding in verdict.findings]
     return {"findings": findings, "evaluation": None, "judge": verdict.reading}
 

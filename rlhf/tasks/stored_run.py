@@ -28,6 +28,11 @@ class StoredRun:
         if not (self.path / "config.yaml").is_file():
             raise InputError(f"{self.path} holds no config.yaml. Give the folder of a run.")
         self.settings = read_settings(self.path / "config.yaml")
+        if self.settings.get("task") == "reward":
+            raise InputError(
+                f"{self.path} trained a reward model, which gives no answers. Its reward/ is a plain Hugging "
+                "Face folder already, and `rlhf report` shows its accuracy."
+            )
         self.result = read_result(self.path / "result.json")
         self._checkpoints = Checkpoints(self.path, Ranks())
         kept = self._checkpoints.steps()

@@ -13,7 +13,8 @@ from rlhf.display.progress import TerminalObserver
 from rlhf.display.tables import quote
 from rlhf.engine.device import Device
 from rlhf.engine.start import choose_dtype
-from tests.helpers import ROOT, config_file, function, rlhf_command, rows, run
+from tests.helpers import ROOT, config_file, function, rows, run
+from tests.processes import Command
 
 
 def invoke(*arguments):
@@ -26,7 +27,7 @@ def test_help_answers_without_torch():
     assert " torch" not in done.stderr
 
 
-def test_from_a_csv_and_a_function_to_a_model_its_evaluation_and_its_report(world, tmp_path):
+def test_from_a_csv_and_a_function_to_a_model_its_evaluation_and_its_report(world, tmp_path, monkeypatch):
     lines = [
         f'"\n\nHuman: How do I fix my {thing}?\n\nAssistant:";{thing}'
         for thing in ("bike", "boat", "rug", "tent")
@@ -40,10 +41,11 @@ def test_from_a_csv_and_a_function_to_a_model_its_evaluation_and_its_report(worl
         f"output_dir: out\nactor: {{model: {world / 'actor'}, learning_rate: 1e-5}}\n"
         "reward: {function: 'mine.py:score'}\ndata: {path: prompts.csv}\n"
     )
-    trained = rlhf_command("train", "run.yaml", "train.steps=2", cwd=tmp_path)
-    assert trained.returncode == 0, trained.stderr
+    monkeypatch.chdir(tmp_path)
+    with Command(tmp_path / "log", "train", "run.yaml", "train.steps=2") as trained:
+        assert trained.status() == 0, trained.output
     assert (
-        "step 2/2  reward" in trained.stdout and "Before" in trained.stdout and "\x1b" not in trained.stdout
+        "step 2/2  reward" in trained.output and "Before" in trained.output and "\x1b" not in trained.output
     )
 
     evaluated = invoke("eval", tmp_path / "out", "--json", "--answers", 32)

@@ -1,7 +1,10 @@
 """Runs under DeepSpeed's launcher. Starting ranks is slow, so one launch goes through many scenarios."""
 
 import json
+import os
+import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -103,6 +106,22 @@ def sharding_costs(config):
     return SimpleNamespace(status={"collectives": collectives, "megabytes": held / 2**20})
 
 
+def stalled(config, fault):
+    """In step 3, rank 1 alone loses its terminal; or its reward hangs, and all get a signal or none does."""
+    rank = int(os.environ["RANK"])
+
+    def score(completions, trainer_state):
+        if trainer_state.global_step == 2:
+            if fault in ("SIGTERM", "SIGINT") or (fault == "SIGHUP" and rank == 1):
+                signal.raise_signal(getattr(signal, fault))
+            if rank == 1 and fault != "SIGHUP":
+                time.sleep(10_000)
+        return [len(answer) for answer in completions]
+
+    limit = 2 if fault == "time_limit" else None
+    return rlhf.train(config, overrides={"reward.function": score, "reward.time_limit": limit})
+
+
 def scenarios(world, out):
     def config(name, *overrides):
         return configure(world, out / name, *SMALL, *overrides)
@@ -155,6 +174,9 @@ def scenarios(world, out):
     yield "rollback", lambda name: train_with(config(name, *stages(3, 2), *rollback), ruin_at(3))
     yield "judged", lambda name: rlhf.train(config(name, *stages(3), *JUDGED))
     yield "moved", lambda name: rlhf.train(config(name, *stages(3, 2), "train.steps=4"), resume=True)
+    for fault in ("SIGHUP", "SIGTERM", "SIGINT", "time_limit"):
+        yield fault, lambda name: stalled(config(name, *stages(3), "train.steps=9"), name)
+    yield "callback", lambda name: rlhf.train(config(name), callbacks=[lambda row: row["step"] == 2])
 
     import deepspeed  # not above, since tests that do without it read these settings
 

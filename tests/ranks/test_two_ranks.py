@@ -113,6 +113,21 @@ def test_a_reward_that_raises_on_one_rank_ends_both(out):
     assert "--resume" in outcome(out, "raises")
 
 
+@pytest.mark.parametrize(
+    ("name", "ending", "step"),
+    [
+        ("SIGHUP", "interrupted", 3),
+        ("SIGTERM", "interrupted", 2),
+        ("SIGINT", "interrupted", 2),
+        ("time_limit", "error: The reward 'score' did not reply within reward.time_limit", 2),
+        ("callback", "completed", 2),
+    ],
+)
+def test_what_ends_one_rank_saves_the_last_step_of_both(out, name, ending, step):
+    assert outcome(out, name).startswith(ending) and len(rows(out / name)) == step
+    assert (out / name / "checkpoints" / f"step-{step:06}" / "manifest.json").exists()
+
+
 def test_nan_on_one_rank_skips_the_step_on_both(out):
     assert outcome(out, "nan_logits") == "completed"
     assert [row["applied"] for row in rows(out / "nan_logits")] == [True, False, True]

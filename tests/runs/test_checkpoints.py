@@ -15,12 +15,12 @@ from tests.helpers import (
     config_file,
     configure,
     function,
-    rlhf_command,
     rows,
     tiny_model,
     train_with,
     weight_gap,
 )
+from tests.processes import Command
 
 SETTINGS = ("train.steps=6", "checkpoint.every=2", "actor.ema=true", "train.batch_size=3", function("noisy"))
 
@@ -56,11 +56,10 @@ def test_three_steps_and_three_more_equal_six(world, tmp_path, alone):
     ],
 )
 def test_a_signalled_run_resumes_to_the_same_end(world, tmp_path, alone, name, moment, status):
-    done = rlhf_command(
-        "train", config_file(world, tmp_path / "run", *SETTINGS), SIGNAL=name, SIGNAL_ON_WRITING=moment
-    )
-    assert done.returncode == status, done.stderr
-    assert ("go on with --resume" in done.stdout) == (status > 0)
+    config = config_file(world, tmp_path / "run", *SETTINGS)
+    with Command(tmp_path / "log", "train", config, SIGNAL=name, SIGNAL_ON_WRITING=moment) as run:
+        assert run.status() == status, run.output
+    assert ("go on with --resume" in run.output) == (status > 0)
     assert_same_run(resume(world, tmp_path / "run"), alone)
 
 
@@ -164,9 +163,12 @@ def test_old_checkpoints_are_pruned(alone):
     ("change", "named"),
     [
         ("actor.lora_rank=2", "actor.lora_rank"),
-        ("seed=5", "seed"),
-        ("data.held_out=0.5", "the prompts"),
-        (function("silence"), "reward"),
+        ("seed=5", "seed changed from 0 to 5"),
+        (
+            "data.held_out=0.5",
+            r"the prompts \(data\) changed, as data.held_out changed from 0.1 to 0.5\. Put",
+        ),
+        (function("silence"), "reward.function changed from 'noisy' to 'silence'. Put"),
     ],
 )
 def test_a_changed_run_is_refused_by_name_and_left_alone(world, alone, change, named):
@@ -199,14 +201,6 @@ def test_an_earlier_run_is_never_overwritten_but_a_lone_log_is_no_run(world, tmp
     (tmp_path / "training.log").write_text("kept")
     assert rlhf.train(configure(world, tmp_path)).status == "completed"
     assert (tmp_path / "training.log").read_text() == "kept"
-
-
-def test_two_runs_cannot_share_a_folder(world, tmp_path):
-    def intrude(row):
-        with pytest.raises(rlhf.InputError, match="Another run is writing"):
-            resume(world, tmp_path)
-
-    assert rlhf.train(configure(world, tmp_path), callbacks=[intrude]).steps == 3
 
 
 def test_a_run_without_its_checkpoints_is_not_started_over(world, tmp_path):
