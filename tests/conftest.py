@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,10 @@ from rlhf.rollout.content import Vocabulary
 from rlhf.toy.world import build_world
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which need not walk through the libraries
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from rlhf.guards import detectors, registry
 from rlhf.guards.health import AnswerStats, Figure, Health
 from rlhf.guards.history import History, StepNumbers
 from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
-from rlhf.guards.policy import Policy
+from rlhf.guards.policy import Policy, SupervisedPolicy
 from rlhf.guards.step_detectors import CRITIC_LOSS_LIMIT
 from rlhf.guards.trends import Trends
 from rlhf.guards.verdict import Verdict
@@ -29,18 +29,21 @@ def unfit_from_the_start(config: Config, verdict: Verdict) -> list[Finding]:
         f"No step has been taken yet: the starting model '{config.actor.model}' answers like this. Check "
         "actor.model and reference.model, and that the prompts are in the format it was fine-tuned on."
     )
+    if config.task != "rl":
+        cause = "No step has been taken yet, so the starting model is at fault. Check it, and train.dtype."
     return [replace(f, message=f.message.removesuffix(ADVICE[f.kind]) + cause) for f in verdict.findings]
 
 
 class Monitor:
-    def __init__(self, config: Config, has_critic: bool = True) -> None:
+    def __init__(self, config: Config) -> None:
         self._enabled = config.guards.enabled
         self._kl_target, self._goal, self._warn_only = config.kl.target, config.goal, config.guards.warn_only
         self._history, self._trends = History(), Trends()
-        self._losses = (
-            LossWatch("critic's loss") if has_critic else LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
-        )
-        self.policy = Policy(config.guards.max_rollbacks)
+        if config.task == "rl":
+            self._losses, self.policy = LossWatch("critic's loss"), Policy(config.guards.max_rollbacks)
+        else:
+            self._losses = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
+            self.policy = SupervisedPolicy(config.guards.max_rollbacks)
 
     def review(
         self,
@@ -107,7 +110,7 @@ class Monitor:
         answers = [AnswerStats(**answer) for answer in state["memory"]["answers"]]
         ranked = [(score, fault) for score, fault in state["memory"]["ranked"]]
         self._history = History(**{**state["memory"], "answers": answers, "ranked": ranked})
-        self.policy = Policy(**{**state["policy"], "max_rollbacks": self.policy.max_rollbacks})
+        self.policy = replace(self.policy, **{**state["policy"], "max_rollbacks": self.policy.max_rollbacks})
         self._trends.load_state_dict(state["trends"])
         self._losses.load_state_dict(state["losses"])
 

@@ -84,7 +84,17 @@ class Policy:
         self.ever_tightened = True
         self.tightness, self.eased = min(_MAX_TIGHTNESS, self.tightness + 1), 0.0
         self.learning_rate_scale *= learning_rate_factor
+        return self._described()
+
+    def _described(self) -> str:
         return (
             f"Now KL penalty ×{self.kl_scale:g}, learning rates ×{self.learning_rate_scale:.2g}, "
             f"degenerate answers marked down ×{self.degenerate_penalty:g}."
         )
+
+
+class SupervisedPolicy(Policy):
+    """There is no KL penalty to raise, and no answer to mark down."""
+
+    def _described(self) -> str:
+        return f"Now the learning rate ×{self.learning_rate_scale:.2g}."

@@ -33,7 +33,7 @@ def _merit_by(config: Config) -> str:
 class Supervisor:
     def __init__(self, task: Task, checkpoints: Checkpoints, recorder: Recorder) -> None:
         self.task, self.config, self.recorder = task, task.config, recorder
-        self.monitor = Monitor(task.config, has_critic="critic" in task.learners)
+        self.monitor = Monitor(task.config)
         self.lead = next(iter(task.learners))
         self.keeper = Keeper(task.learners[self.lead], task.engine.ranks, _merit_by(task.config))
         self.timeline = Timeline(task, checkpoints, recorder, self.monitor, self.keeper)
