@@ -22,12 +22,13 @@ caught: dict[int, float] = {}
 
 
 @contextmanager
-def catching_signals() -> Iterator[None]:
+def catching_signals() -> Iterator[list[int]]:
+    """Yields the signals that it catches."""
     warnings = [getattr(signal, name) for name in _WARNINGS_OF_AN_END if hasattr(signal, name)]
     numbers = [signal.SIGINT, signal.SIGTERM, *(n for n in warnings if signal.getsignal(n) == signal.SIG_DFL)]
     try:
-        with _handling(numbers, lambda number: caught.setdefault(number, time.monotonic())):
-            yield
+        with _handling(numbers, lambda number: caught.setdefault(number, time.monotonic())) as handled:
+            yield handled
     finally:
         caught.clear()
 

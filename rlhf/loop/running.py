@@ -5,6 +5,7 @@ from contextlib import closing
 
 from rlhf.core import signals
 from rlhf.core.errors import RewardError
+from rlhf.engine.relay import relaying
 from rlhf.loop.ending import finish
 from rlhf.loop.result import Result
 from rlhf.loop.trainer import Trainer
@@ -13,7 +14,12 @@ from rlhf.loop.trainer import Trainer
 def run_to_the_end(trainer: Trainer) -> Result:
     recorder, ranks = trainer.recorder, trainer.task.engine.ranks
     observer, stop, outage = recorder.observer, None, None
-    with closing(recorder), closing(trainer.timeline.checkpoints), signals.catching_signals():
+    with (
+        closing(recorder),
+        closing(trainer.timeline.checkpoints),
+        signals.catching_signals() as numbers,
+        relaying(numbers, ranks),
+    ):
         recorder.started(trainer.progress.step, trainer.total_steps)
         try:
             stop = trainer.run(lambda: any(ranks.gather(bool(signals.caught) or observer.has_seen_enough)))
@@ -24,7 +30,7 @@ def run_to_the_end(trainer: Trainer) -> Result:
             observer.note(suspended.message)
             raise observer.failure or RuntimeError(suspended.message)
         if stop is None and not trainer.is_done:
-            if number := max(ranks.gather(max(signals.caught, default=0))):
+            if number := max(ranks.gather(max(signals.caught.copy(), default=0))):
                 cause = f"Interrupted by {signal.Signals(number).name}. {outage or ''}"
                 return _suspend(trainer, cause.strip(), 128 + number)
             if outage:

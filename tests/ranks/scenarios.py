@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -107,12 +108,14 @@ def sharding_costs(config):
 
 
 def stalled(config, fault):
-    """In step 3, rank 1 alone loses its terminal; or its reward hangs, and all get a signal or none does."""
+    """In step 3 rank 1 loses its terminal, or its reward hangs. SIGTERM then goes to rank 0 alone."""
     rank = int(os.environ["RANK"])
 
     def score(completions, trainer_state):
         if trainer_state.global_step == 2:
-            if fault in ("SIGTERM", "SIGINT") or (fault == "SIGHUP" and rank == 1):
+            if fault == "SIGTERM" and rank == 0:  # which by then waits for the other
+                threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+            if fault == "SIGINT" or (fault == "SIGHUP" and rank == 1):
                 signal.raise_signal(getattr(signal, fault))
             if rank == 1 and fault != "SIGHUP":
                 time.sleep(10_000)
