@@ -43,6 +43,8 @@ class Baseline(TypedDict):
     calibration: Calibration
     sampling: dict[str, Any]
     """The settings that the calibration holds for."""
+    charges_early_ends: bool
+    """A run that began without this part of the signal goes on without it."""
 
 
 class Kept(TypedDict):
@@ -161,4 +163,5 @@ def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
         state["kept"] = {"merit_by": "", "latest": kept, "peak": kept}
     if version <= 2:
         state["guards"]["policy"] |= {"verified_kl": 0.0, "eased": 0.0}
+        state["baseline"]["charges_early_ends"] = False
     return content

@@ -45,7 +45,7 @@ class Baseline:
                 sampler.reference, free.prompts, Stream.PROBE, 0, self.distribution
             )
         self.health = Health.of(self.rollout.stats)
-        self._holds_the_floor = config.guards.enabled and "eos_collapse" not in config.guards.warn_only
+        self._charges_early_ends = True
         self._sampling = generation.model_dump() | {
             "goal": config.goal.answer_words and config.goal.answer_words[0]
         }
@@ -78,7 +78,8 @@ class Baseline:
         if cutoff is None:  # a base model that never stops is not pushed toward stopping at once
             cutoff = 1 - self.health.cutoff.mean
         signals = [s - cutoff * (not answer.finished) for s, answer in zip(signals, answers, strict=True)]
-        if self._holds_the_floor:
+        guards = self._config.guards
+        if self._charges_early_ends and guards.enabled and "eos_collapse" not in guards.warn_only:
             # Once the floor is gone, such an answer may well end where only the floor kept it going.
             risks = [answer.early_end * (answer.early_end > _LEAST_RISK) for answer in answers]
             signals = [s - 2 * policy.degenerate_penalty * r for s, r in zip(signals, risks, strict=True)]
@@ -90,8 +91,13 @@ class Baseline:
         return {"floor": self.floor, **scale, **self._floor_free}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"calibration": asdict(self.calibration), "sampling": self._sampling}
+        return {
+            "calibration": asdict(self.calibration),
+            "sampling": self._sampling,
+            "charges_early_ends": self._charges_early_ends,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._charges_early_ends = state["charges_early_ends"]
         if all(self._sampling.get(key, value) == value for key, value in state["sampling"].items()):
             self.calibration = Calibration(**state["calibration"])
