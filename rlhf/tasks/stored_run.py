@@ -55,6 +55,7 @@ class StoredRun:
         if "actor.model" in overrides and self.step is not None:
             raise InputError("actor.model and --step each name the model to look at. Give one of them.")
         settings = read_settings(self.path / "config.yaml")
+        settings.pop("critic", None)  # it is never loaded, and may be gone
         actor, reference = (settings.setdefault(owner, {}) for owner in ("actor", "reference"))
         settings.setdefault("data", {}).setdefault("whole_rows", False)  # an older run had no such key
         reference["model"], actor["ema"] = reference.get("model") or actor.get("model"), False

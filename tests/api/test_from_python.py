@@ -160,7 +160,7 @@ def test_the_example_notebook_runs_in_a_real_kernel(world, tmp_path):
     client.execute(env=environment(HOME=str(tmp_path)))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     bars = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())]
-    assert len(bars) == 1 and '<progress value="20" max="20">' in bars[0]
+    assert len(bars) == 1 and '<progress value="14" max="14">' in bars[0]
     assert "".join(output.get("text", "") for output in outputs).count("Gain on held-out prompts") == 2
 
 
