@@ -6,8 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from rlhf.config import Config, load_config
+from rlhf.config.held import Held
+from rlhf.config.paths import with_texts_replaced
 from rlhf.config.pipeline import Stage
 from rlhf.config.stage_configs import stage_configs
+from rlhf.core.errors import InputError
 from rlhf.data.prompts import check_sources
 from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
@@ -24,6 +27,7 @@ def run_first_stages(
     RL runs in `folder` itself, so that every command for a run works on a pipeline's.
     """
     configs = stage_configs(config, folder)
+    with_texts_replaced(configs["rl"], _refuse_objects)
     for stage, own in configs.items():
         check_sources(own.data, stage)
     begun = ranks.on_main(lambda: [stage for stage, own in configs.items() if _stored(own).is_file()])
@@ -39,6 +43,15 @@ def run_first_stages(
                 return _stopped(result, stage)
             observer.note(result.message)
     return configs["rl"]
+
+
+def _refuse_objects(key: str, text: str) -> str:
+    """The pipeline's folder, which is RL's, has had its objects written out already."""
+    if isinstance(text, Held):
+        raise InputError(
+            f"pipeline.rl.{key} takes a path, not an object. Save it, or give it at the top level."
+        )
+    return text
 
 
 def _stored(config: Config) -> Path:

@@ -67,7 +67,12 @@ def test_a_killed_lora_run_resumes_to_the_same_weights(base, pairs, tmp_path, ta
         json.loads((path / "config.json").read_text())["vocab_size"]
         for path in (base, tmp_path / "cut" / name)
     ]
-    assert sizes[1] == sizes[0] + 1
+    assert sizes[1] == sizes[0] + 1 and not (tmp_path / "cut/adapter").exists()
+
+
+def test_lora_also_leaves_its_adapter(base, pairs, tmp_path):
+    run_stage("sft", base, pairs, tmp_path, "actor.lora_rank=2", "train.steps=1", "data.held_out=0.01")
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == 2
 
 
 def test_weights_saved_in_fp16_are_trained_in_fp32(base, pairs, tmp_path):

@@ -7,6 +7,7 @@ from rlhf.cli.commands import app
 from rlhf.config import load_config
 from rlhf.config.stage_configs import stage_configs
 from rlhf.core.errors import InputError
+from rlhf.tasks.train import observed_run
 from tests.helpers import rows, weight_gap
 from tests.stages.helpers import Listener, run_stage, stage_config
 
@@ -45,6 +46,13 @@ def test_a_stage_that_learned_nothing_stops_it(world, pairs, tmp_path):
         "The pipeline stops: fine-tuning learned nothing"
     )
     assert not (tmp_path / "2-reward").exists() and not (tmp_path / "actor").exists()
+
+
+def test_an_object_for_rl_alone_is_refused_before_any_stage(world, pairs, tmp_path):
+    config = stage_config("pipeline", world / "actor", pairs, tmp_path / "run")
+    config.pipeline.rl = {"data": {"path": [{"prompt": "Hello"}]}}
+    with pytest.raises(InputError, match=r"pipeline\.rl\.data\.path takes a path"):
+        observed_run(config, False, Listener())
 
 
 def test_each_stage_gets_the_common_settings_and_its_own(tmp_path):

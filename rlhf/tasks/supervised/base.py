@@ -37,7 +37,7 @@ from rlhf.models.added_tokens import add_embeddings
 from rlhf.models.batch import Batch, Span, SpanModel, group
 from rlhf.models.loading import LoadOptions, learner_options
 from rlhf.rollout.content import Vocabulary
-from rlhf.runs.export import export
+from rlhf.runs.export import can_export_adapter, export, export_adapter
 
 USUAL_TOKENS = 1024
 _PROBED_ROWS = 16
@@ -207,10 +207,13 @@ class SupervisedTask(ABC, Generic[Own]):
 
     def export(self, learner: str, folder: Path) -> None:
         export(self.learner, self.vocabulary, folder, self.engine.ranks)
+        if folder.name == "actor" and can_export_adapter(self.learner):
+            export_adapter(self.learner, self.vocabulary, folder.with_name("adapter"), self.engine.ranks)
 
     def _with_every_token(self, options: LoadOptions) -> SpanModel:
         module = self.read_weights(options)
         if added := add_embeddings(module.transformer, len(self.tokenizer)):
+            module.adapter_base = None  # an adapter would lack them
             self._note(f"Added {added} embedding{'s' * (added > 1)}, since the tokenizer has more tokens.")
         return module
 
