@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-_SOURCE_KEYS = ("path", "name", "split", "column", "encoding", "weight")
+_SOURCE_KEYS = ("path", "name", "split", "column", "encoding", "weight", "deepspeed_chat_split")
 
 
 class Held(str):
