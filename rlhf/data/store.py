@@ -28,7 +28,9 @@ class PromptStore:
         text, messages, options = prompt.text, prompt.messages, prompt.options
         self._records += pickle.dumps((text, prompt.tokens, messages, prompt.columns, options))
         self._ends.append(len(self._records))
-        key = hashlib.blake2b(plain_text(messages or text).encode(), digest_size=8, key=self._salt)
+        # A row with no prompt, such as plain text to fine-tune on, is known by what it holds.
+        known_by = plain_text(messages or text) or ascii(prompt.columns)
+        key = hashlib.blake2b(known_by.encode(), digest_size=8, key=self._salt)
         self._text_keys.append(int.from_bytes(key.digest()))
         self._column_names.update(dict.fromkeys(prompt.columns))
         # Not the tokens: some chat templates write today's date, and a run must resume tomorrow.
