@@ -20,6 +20,8 @@ class Observer:
     has_seen_enough = False
     failure: Exception | None = None
     """A callback's. It is held until the step is saved."""
+    late_signal = 0
+    """One that came when the last run had no step left to take."""
     _callbacks: Sequence[Callback] = ()
 
     def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
@@ -44,6 +46,11 @@ class Observer:
     def call_back(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         try:
             replies = [callback(row | {"samples": samples}) for callback in self._callbacks]
-            self.has_seen_enough = True in replies
+            self.has_seen_enough = any(map(_is_true, replies))
         except Exception as error:
             self.has_seen_enough, self.failure = True, error
+
+
+def _is_true(reply: Any) -> bool:
+    """numpy's and torch's too, but not the 1 that a `write` or a counter happens to return."""
+    return (reply.tolist() if hasattr(reply, "tolist") else reply) is True

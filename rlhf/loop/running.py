@@ -5,6 +5,7 @@ from contextlib import closing
 
 from rlhf.core import signals
 from rlhf.core.errors import RewardError
+from rlhf.engine.ranks import Ranks
 from rlhf.engine.relay import relaying
 from rlhf.loop.ending import finish
 from rlhf.loop.result import Result
@@ -30,14 +31,21 @@ def run_to_the_end(trainer: Trainer) -> Result:
             observer.note(suspended.message)
             raise observer.failure or RuntimeError(suspended.message)
         if stop is None and not trainer.is_done:
-            if number := max(ranks.gather(max(signals.caught.copy(), default=0))):
+            if number := _signal_caught(ranks):
                 cause = f"Interrupted by {signal.Signals(number).name}. {outage or ''}"
                 return _suspend(trainer, cause.strip(), 128 + number)
             if outage:
                 raise RewardError(_suspend(trainer, str(outage), exit_code=2).message) from outage
             observer.note(f"A callback ended the run after step {trainer.progress.step}.")
         observer.ending()
-        return finish(trainer.supervisor, stop)
+        result = finish(trainer.supervisor, stop)
+        observer.late_signal = _signal_caught(ranks)
+        return result
+
+
+def _signal_caught(ranks: Ranks) -> int:
+    """By any rank, or 0. Collective."""
+    return max(ranks.gather(max(signals.caught.copy(), default=0)))
 
 
 def _suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:

@@ -46,13 +46,18 @@ def _contents(path: Path) -> list[str]:
     return [name for name in names if (path / name).exists()]
 
 
-def choose_folder(output_dir: str | None, resume: bool) -> Path:
-    """Checks that the folder may be used, without creating anything."""
+def _stages(path: Path) -> list[str]:
+    """Those of a pipeline that have begun."""
+    return [name for name in ("1-sft", "2-reward") if _contents(path / name)]
+
+
+def choose_folder(output_dir: str | None, resume: bool, exports: Iterable[str] = ()) -> Path:
+    """Checks that the folder may be used, without creating anything. `exports` are what the run writes."""
     path = _path_of(output_dir, resume)
-    held = _contents(path)
-    if held and not resume:
+    held = _contents(path) or [name for name in exports if (path / name).exists()]
+    if not resume and (earlier := held or _stages(path)):
         raise InputError(
-            f"{path} holds an earlier run ({', '.join(held[:3])}), which is never overwritten. "
+            f"{path} holds an earlier run ({', '.join(earlier[:3])}), which is never overwritten. "
             "Choose another output_dir, or go on with --resume."
         )
     if held and not any(path.glob("checkpoints/step-*")) and not _stopped_before_step_one(path):
@@ -67,7 +72,7 @@ def _stopped_before_step_one(path: Path) -> bool:
 
 
 @contextmanager
-def claiming(output_dir: str | None, resume: bool) -> Iterator[Path]:
+def claiming(output_dir: str | None, resume: bool, exports: Iterable[str]) -> Iterator[Path]:
     """Locks the folder, and only then looks at it, so that what is seen stays true until the run ends.
 
     A run that is refused before it has begun leaves nothing behind.
@@ -84,10 +89,10 @@ def claiming(output_dir: str | None, resume: bool) -> Iterator[Path]:
                 f"Another run is writing to {path}. Stop it, or choose another folder."
             ) from None
     try:
-        yield choose_folder(str(path), resume)
+        yield choose_folder(str(path), resume, exports)
     finally:
         with suppress(OSError):
-            if not _contents(path) and not any(path.glob("*/checkpoints")):  # a stage's
+            if not _contents(path) and not _stages(path):
                 shutil.rmtree(path / FROM_MEMORY, ignore_errors=True)
                 Path(lock.lock_file).unlink()
                 for folder in created:

@@ -1,8 +1,10 @@
 """A whole run of any task, from a config to a result."""
 
 import gc
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +35,7 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
     try:
         with claimed(config, resume, engine.ranks) as (config, folder):
             if config.task == "pipeline":
-                run = partial(observed_run, resume=resume, observer=observer)
+                run = partial(_run_stage, resume=resume, observer=observer)
                 if isinstance(
                     reached := run_first_stages(config, folder, engine.ranks, observer, run), Result
                 ):
@@ -44,11 +46,22 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
         gc.collect()  # hooks tie the models into cycles, and the caller's next run needs their memory
 
 
+def _run_stage(config: Config, resume: bool, observer: Observer) -> Result:
+    """A signal that came too late to interrupt this stage still keeps the next from starting."""
+    result = observed_run(config, resume, observer)
+    if result.exit_code or not (number := observer.late_signal):
+        return result
+    message = f"{result.message} Then {signal.Signals(number).name} ended the pipeline: go on with --resume."
+    return replace(result, status="interrupted", message=message, exit_code=128 + number)
+
+
 @contextmanager
 def claimed(config: Config, resume: bool, ranks: Ranks) -> Iterator[tuple[Config, Path]]:
     """The run's folder, locked, and its config with an absolute path for everything local or in memory."""
     with ExitStack() as held:
-        folder = ranks.on_main(lambda: held.enter_context(claiming(config.output_dir, resume)))
+        folder = ranks.on_main(
+            lambda: held.enter_context(claiming(config.output_dir, resume, config.learners))
+        )
         paths = ranks.on_main(lambda: written_out(config, folder / FROM_MEMORY, resume))
         config = anchored(with_paths(config, paths), [Path.cwd()])
         yield config.model_copy(update={"output_dir": str(folder.absolute())}), folder
