@@ -6,6 +6,8 @@ from typing import Any
 
 def without_credentials(url: str) -> str:
     """The address with no user, password or query string."""
+    if re.search("[?#].*@", url):  # either a query string holds an @, or a password holds a ? or #
+        return f"{url.partition('//')[0]}//…"
     return re.split("[?#]", re.sub("//.*@", "//", url))[0]
 
 

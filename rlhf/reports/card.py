@@ -9,6 +9,9 @@ from rlhf.config.sharing import shareable
 from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
 
 _OF_THE_MACHINE = ("output_dir", "log", "checkpoint")
+_LOCATIONS = ("model", "function", "path", "held_out_path")
+_JUDGED = "The judge reads the form of the answers against the starting model's. It does not check that they"
+_FINE_TUNED = "That verdict is by the loss. Nothing has read the answers, or checked that they"
 
 
 def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> str:
@@ -28,8 +31,7 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
         f"{what} of step {export['step']} of a run of guarded-rlhf, in {export['dtype']}.{rounded}",
         "## Verdict",
         *_verdict(export),
-        "The judge reads the form of the answers against the starting model's. It does not check that they "
-        "are true or safe.",
+        f"{_FINE_TUNED if settings.get('task') == 'sft' else _JUDGED} are true or safe.",
         "## Settings",
         f"```yaml\n{yaml.safe_dump(_without_folders(kept), sort_keys=False, allow_unicode=True)}```",
     ]
@@ -54,11 +56,11 @@ def _table(figures: Figures) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _without_folders(settings: Any) -> Any:
+def _without_folders(settings: Any, name: str = "") -> Any:
     """A card is published, and a local path holds its owner's name."""
     if isinstance(settings, dict):
-        return {key: _without_folders(value) for key, value in settings.items() if value is not None}
+        return {key: _without_folders(value, key) for key, value in settings.items() if value is not None}
     if isinstance(settings, list):
-        return [_without_folders(value) for value in settings]
-    is_path = isinstance(settings, str) and PurePath(settings).is_absolute()
+        return [_without_folders(value, name) for value in settings]
+    is_path = name in _LOCATIONS and PurePath(str(settings)).is_absolute()
     return PurePath(settings).name if is_path else settings

@@ -10,17 +10,24 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.config import Config
+from rlhf.config.schema import ReferenceConfig
 from rlhf.config.yaml_file import Overrides, by_key
 from rlhf.core.errors import InputError
 from rlhf.engine.base import Learner
-from rlhf.engine.start import DTYPES
+from rlhf.engine.ranks import Ranks
+from rlhf.engine.start import DTYPES, plain_engine
+from rlhf.guards.verdict import Verdict
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.reports.card import model_card
+from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, export_adapter
 from rlhf.runs.storage import replacing_folder
 from rlhf.tasks.rl.parts import load_sampler
 from rlhf.tasks.stored_run import StoredRun, start_alone
+from rlhf.tasks.supervised.setting_up import read_task
+
+_Judged = tuple[Learner, Vocabulary, dict[str, Any]]
 
 
 def hand_over(
@@ -36,7 +43,9 @@ def hand_over(
         raise InputError(f"{run.path} trained every weight, so it has no adapter. Leave --adapter out.")
     with replacing_folder(folder) as draft:
         if run.has_checkpoint_to_load:
-            outcome = _write_checkpoint(run, config, draft, adapter, observer)
+            judged = _measured_checkpoint if config.task == "sft" else _judged_checkpoint
+            actor, vocabulary, outcome = judged(run, config, observer)
+            (export_adapter if adapter else export)(actor, vocabulary, draft, Ranks())
         else:
             outcome = _copy_export(run, draft, adapter)
         if dtype != "fp32":
@@ -60,18 +69,29 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     return {"findings": findings, "evaluation": evaluation or None, "judge": evaluation.get("judge")}
 
 
-def _write_checkpoint(
-    run: StoredRun, config: Config, draft: Path, adapter: bool, observer: Observer
-) -> dict[str, Any]:
+def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
     inputs, engine = start_alone(config, observer.note)
     actor, sampler = load_sampler(inputs, engine, observer.note, trainable=True)
     run.restore(actor)
     observer.note(f"Judging step {run.step} on held-out prompts")
     prompts = inputs.prompts
     verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
-    (export_adapter if adapter else export)(cast(Learner, actor), sampler.vocabulary, draft, engine.ranks)
+    return cast(Learner, actor), sampler.vocabulary, _outcome(verdict, None)
+
+
+def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
+    """As its run did, by the loss: a fine-tuned model's answers are meant to differ from its base's."""
+    config = config.model_copy(update={"reference": ReferenceConfig()})
+    task = read_task(config, plain_engine(config)[0], observer.note)
+    task.load()
+    task.begin(None)
+    run.restore(task.learner)
+    return task.learner, task.vocabulary, _outcome(task.verdict(run.shown_step), task.evaluate().report)
+
+
+def _outcome(verdict: Verdict, evaluation: dict[str, Any] | None) -> dict[str, Any]:
     findings = [asdict(finding) for finding in verdict.findings]
-    return {"findings": findings, "evaluation": None, "judge": verdict.reading}
+    return {"findings": findings, "evaluation": evaluation, "judge": verdict.reading}
 
 
 def _convert(folder: Path, dtype: torch.dtype) -> None:
