@@ -27,7 +27,9 @@ from rlhf.rollout.answer import Answer
 def _local(kind: Callable[[RewardSource, Context], Source]) -> Callable[..., Source]:
     """For a source that is built with no collective call."""
     return lambda settings, config, engine, context: engine.ranks.together(
-        lambda: Watched(kind(settings, context), _name(settings), context, settings.time_limit)
+        lambda: Watched(
+            kind(settings, context), _name(settings), context, settings.time_limit or config.reward.time_limit
+        )
     )
 
 

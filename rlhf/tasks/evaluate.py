@@ -17,7 +17,10 @@ from rlhf.tasks.stored_run import StoredRun, start_alone, whole_of
 def evaluate_run(run: StoredRun, overrides: Overrides, answers: int, observer: Observer) -> dict[str, Any]:
     """Data that the overrides name is used whole, unless they also give a share to hold out."""
     changes = by_key(overrides)
-    data = changes.pop("data.held_out_path", changes.get("data.path"))
+    if (held_out := changes.pop("data.held_out_path", None)) is not None:
+        changes["data.path"] = held_out
+        changes.pop("data.held_out", None)
+    data = changes.get("data.path")
     is_whole = data is not None and "data.held_out" not in changes
     config = run.config(whole_of(data) | changes if is_whole else changes)
     if not config.reward.sources:
