@@ -8,6 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
+from rlhf.config.sharing import shareable
 from tests.cli.test_cli import invoke
 from tests.helpers import configure, function, weight_gap
 from tests.report.test_output import MARKUP, Page
@@ -75,6 +76,11 @@ def test_another_dtype_and_a_card_with_the_verdict_and_no_secret(runs, tmp_path)
         and re.search(r"Gain on .*answers\)", message)[0] in card
     )
     assert "example.com/score" in card and "hunter2" not in card and str(runs.parent) not in card
+
+
+@pytest.mark.parametrize("url", ["https://host/?to=me@home&key=hunter2", "https://me:hunter2#x@host/"])
+def test_an_ambiguous_address_is_left_out(url):
+    assert shareable({"url": url}) == {"url": "https://…"}
 
 
 def test_a_ruined_checkpoint_is_called_so(world, tmp_path):

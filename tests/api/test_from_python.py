@@ -65,6 +65,11 @@ def test_data_in_memory_gives_its_rows(world, form):
     assert read == [row | {"vector": [0, 1], "day": "2020-01-02"} for row in ROWS]
 
 
+def test_a_stored_list_of_sources_is_not_taken_for_rows(world):
+    blend = rlhf.Config(**settings(world, None, data={"path": [{"path": "a.txt", "weight": 2}, "b.txt"]}))
+    assert rlhf.Config(**blend.model_dump()).data.sources() == blend.data.sources()
+
+
 def test_loaded_models_train_as_their_folders_do_and_are_left_alone(world, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(world / "actor")
     actor = AutoModelForCausalLM.from_pretrained(world / "actor")
@@ -109,7 +114,9 @@ def test_a_callback_sees_each_step_and_can_end_the_run(world, tmp_path):
     given = rlhf.Config(**settings(world, tmp_path))
     given.log.samples = 1  # in a section that was left out
     result = rlhf.train(
-        given, overrides=["train.steps=9"], callbacks=[seen.append, lambda row: row["step"] == 2]
+        given,
+        overrides=["train.steps=9"],
+        callbacks=[seen.append, lambda _: 1, lambda row: np.int8(row["step"]) == 2],
     )
     assert (result.status, result.steps, result.exported_step) == ("completed", 2, 2)
     assert [len(row.pop("samples")) for row in seen] == [1, 1] and seen == rows(tmp_path)
@@ -169,7 +176,18 @@ def test_a_fine_tuned_run_answers_and_exports_but_has_no_reward_to_evaluate_by(w
     result = rlhf.sft(settings(world, tmp_path / "run", data=answered, reward=None, eval={"answers": 2}))
     assert rlhf.generate(result, "Hi")["examples"][0]["prompt"] == "Hi"
     rlhf.export(result, tmp_path / "out")
-    assert "| Perplexity" in (tmp_path / "out" / "README.md").read_text()
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "| Perplexity" in card and "The judge" not in card
+    assert (
+        rlhf.export(result, tmp_path / "three", step=3)["evaluation"]["after"] == result.evaluation["after"]
+    )
+    assert weight_gap(tmp_path / "three", tmp_path / "out") == 0
     with pytest.raises(rlhf.InputError, match="had no reward"):
         rlhf.eval(result)
     assert rlhf.eval(result, reward=kind_words, answers=2)["answers"] == 2
+
+
+def test_plain_text_has_its_share_held_out(world):
+    texts = [{"text": f"Dry the rug {number} times."} for number in range(40)]
+    checked = rlhf.check(settings(world, None, task="sft", data=texts, reward=None))["stages"]["sft"]
+    assert (checked["train"], checked["held_out"]) == (36, 4)

@@ -13,6 +13,7 @@ from rlhf.core import signals
 from rlhf.core.errors import RewardError
 from tests.helpers import config_file, configure, rows, weight_gap
 from tests.processes import Command
+from tests.stages.helpers import stage_config, write_pairs
 
 SETTINGS = (
     f"reward.function={Path(__file__).with_name('stalling_reward.py')}:score",
@@ -127,3 +128,22 @@ def test_a_resume_with_no_steps_to_take_says_so(config, tmp_path, alone, caplog)
     caplog.set_level("INFO", "rlhf")
     rlhf.train(config, resume=True)
     assert "No step is left after step 4: raise train.steps" in caplog.text
+
+
+def test_a_reward_model_that_is_in_the_folder_already_is_not_replaced(world, tmp_path):
+    (tmp_path / "reward").mkdir()
+    with pytest.raises(rlhf.InputError, match=r"earlier run \(reward\)"):
+        rlhf.train(stage_config("reward", world / "actor", "pairs.jsonl", tmp_path))
+
+
+def test_a_signal_in_a_stages_last_step_ends_the_pipeline_and_its_rows_stay(world, tmp_path):
+    pairs = list(map(json.loads, write_pairs(tmp_path / "pairs.jsonl").read_text().splitlines()))
+    config = stage_config("pipeline", world / "actor", "unused", tmp_path / "run", "train.steps=1")
+    result = rlhf.train(
+        config, overrides={"data.path": pairs[:60]}, callbacks=[lambda _: signal.raise_signal(signal.SIGTERM)]
+    )
+    assert (result.status, result.exit_code) == ("interrupted", 143)
+    assert (tmp_path / "run/1-sft/actor").is_dir() and not (tmp_path / "run/2-reward").exists()
+    with pytest.raises(rlhf.InputError, match=r"earlier run \(1-sft\)"):
+        rlhf.train(config, overrides={"data.path": pairs[:9]})
+    assert len((tmp_path / "run/from_memory/data.path/rows.jsonl").read_text().splitlines()) == 60
