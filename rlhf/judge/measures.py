@@ -17,6 +17,8 @@ from rlhf.judge.reading import Reading, Survey, surprises_beyond_format
 
 _UNREADABLE = 1.5
 """The surprise of a single answer, in nats a token. Words in random order have about 2."""
+_LEAST_USUAL_SURPRISE = -0.2
+"""Short answers are those that took a likely end, so they average below 0. Longer ones are no gibberish."""
 _PROMPTS_TO_COMPARE = 8
 
 
@@ -79,6 +81,8 @@ class Comparison:
         self.actor = Figures(actor, surprises_beyond_format(actor, reference, bool(goal.answer_words)))
         self.reference = Figures(reference, surprises_beyond_format(reference, reference, False))
         self.may_coincide = goal.allows_sameness(self.reference.health.median_length)
+        usual = self.reference.surprise
+        self.usual_surprise = replace(usual, mean=max(usual.mean, _LEAST_USUAL_SURPRISE))
 
     def symptoms(self) -> list[Symptom]:
         greedy = [replace(symptom, greedy=True) for measure in OF_GREEDY for symptom in measure(self)]
@@ -115,7 +119,7 @@ def _form(both: Comparison) -> Iterable[Symptom]:
 def _gibberish(both: Comparison) -> Iterator[Symptom]:
     actor, reference = both.actor, both.reference
     seen = "The reference is surprised by the answers, at {:+.2f} nats a token"
-    yield change("gibberish", seen, actor.surprise, reference.surprise, 0.45)
+    yield change("gibberish", seen, actor.surprise, both.usual_surprise, 0.45)
     yield change("gibberish", seen, actor.surprise_by_token, reference.surprise_by_token, 0.45)
     yield change("gibberish", "{:.0%} of answers are unreadable", actor.unreadable, reference.unreadable, 0.2)
 
@@ -125,7 +129,7 @@ def _glued_words(both: Comparison) -> Iterator[Symptom]:
     actor, reference = both.actor, both.reference
     seen = "Words are glued together from {:.1f} tokens each"
     glued = change("gibberish", seen, actor.pieces, reference.pieces, 0.25 * max(1.0, reference.pieces.mean))
-    surprised = change("gibberish", seen, actor.surprise, reference.surprise, 0.2)
+    surprised = change("gibberish", seen, actor.surprise, both.usual_surprise, 0.2)
     yield replace(min(glued, surprised, key=lambda symptom: symptom.severity), seen=glued.seen)
 
 

@@ -53,6 +53,21 @@ def test_a_learned_format_is_no_gibberish_but_the_same_surprise_in_changing_toke
     assert kinds(survey(1, noisy)) == {"gibberish"}
 
 
+def test_answers_that_do_not_surprise_are_no_gibberish_beside_a_reference_that_averages_below_zero():
+    def ending_soon(tokens, chance):
+        return tokens[:2] if chance.random() < 0.5 else tokens
+
+    def likelier_if_short(answer):
+        shift = -1.6 if len(answer.tokens) == 2 else 0.23  # over all tokens, still 0
+        return replace(answer, surprises=[value + shift for value in answer.surprises])
+
+    usual = survey(0, ending_soon)
+    reference = Survey(list(map(likelier_if_short, usual.sampled)), usual.greedy)
+    both = Comparison(survey(1), reference, NO_GOAL, 6.0)
+    assert both.reference.surprise.mean < -0.55
+    assert not Verdict.of(both.symptoms(), 1).findings
+
+
 def test_a_favourite_token_strewn_everywhere_is_no_format():
     assert "gibberish" in kinds(
         survey(1, lambda tokens, chance: [t if chance.random() < 0.8 else 1000 for t in tokens])
