@@ -1,10 +1,11 @@
 """How a step's time and memory grow with the batch, the length and the number of steps.
 
-python -m benchmarks.scaling sizes|lengths|steps
+python -m benchmarks.scaling sizes|groups|lengths|steps
 """
 
 import argparse
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -55,9 +56,11 @@ def settings(models: Path, size: Size, steps: int, folder: Path) -> dict[str, An
     }
 
 
-def measure(models: Path, size: Size, steps: int) -> Timings:
+def measure(models: Path, size: Size, steps: int, *overrides: str) -> Timings:
     with tempfile.TemporaryDirectory() as scratch:
-        return in_fresh_process(time_our_steps, settings(models, size, steps, Path(scratch)), [], False)
+        return in_fresh_process(
+            time_our_steps, settings(models, size, steps, Path(scratch)), list(overrides), False
+        )
 
 
 def time_one_step(trainer: Trainer) -> float:
@@ -80,23 +83,27 @@ def over_lengths(models: Path) -> None:
             print(f"{short:.1f} s and {long:.1f} s: {long / short:.2f}×", flush=True)
 
 
-def over_sizes(models: Path) -> None:
-    in_fresh_process(write_models, "125m", models)
-    for name, size in SIZES.items():
-        timings = measure(models, size, steps=3)
+def over_sizes(models: Path, names: Iterable[str] = SIZES, *overrides: str) -> None:
+    write_models("125m", models)
+    for name in names:
+        timings = measure(models, SIZES[name], 3, *overrides)
         seconds = fmean(step["step"] for step in timings.steps[1:])
         print(f"{name}: {seconds:.1f} s a step, peak {timings.peak_gb:.2f} GB", flush=True)
 
 
+def over_groups(models: Path) -> None:
+    over_sizes(models, ("base", "10× batch"), "algorithm=grpo")
+
+
 def over_steps(models: Path) -> None:
-    in_fresh_process(write_models, "small", models)
+    write_models("small", models)
     resident = measure(models, Size(4, 2, 8), steps=1000).resident_gb[1:]
     by_hundred = (median(resident[start : start + 100]) for start in range(0, len(resident), 100))
     print(f"Resident GB over {len(resident)} steps, by hundreds:", *(f"{gb:.3f}" for gb in by_hundred))
 
 
 def main() -> None:
-    parts = {"sizes": over_sizes, "lengths": over_lengths, "steps": over_steps}
+    parts = {"sizes": over_sizes, "groups": over_groups, "lengths": over_lengths, "steps": over_steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("over", choices=parts)
     with tempfile.TemporaryDirectory() as scratch:

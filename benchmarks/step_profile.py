@@ -22,7 +22,7 @@ _MATRIX_PRODUCTS = {"aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_
 
 
 def profile_second_step(job: Job) -> None:
-    config = with_overrides(job.settings(steps=2), ["guards.probe_answers=2", "eval.answers=0"])
+    config = with_overrides(job.settings(2, "fp32"), ["guards.probe_answers=2", "eval.answers=0"])
     trainer = assemble(config, plain_engine(config)[0], Observer(), Path(config.output_dir), resume=False)
     with closing(trainer.recorder):
         trainer.run(interrupted=lambda: trainer.progress.step == 1)

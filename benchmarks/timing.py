@@ -1,7 +1,6 @@
 """Times the phases of our training steps from outside, and runs measurements in fresh processes."""
 
 import multiprocessing
-import resource
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.measuring import quieten, read_rows
 from rlhf.config import Config, with_overrides
+from rlhf.core.streams import Stream
+from rlhf.data.prompt import Prompt
 from rlhf.engine.start import plain_engine
 from rlhf.loop.observer import Observer
 from rlhf.loop.trainer import Trainer
@@ -37,7 +38,9 @@ def now() -> float:
 def peak_gigabytes() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    # Not getrusage, whose figure a child takes over from its parent.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
 
 def in_fresh_process(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -113,9 +116,16 @@ class Timings:
 
 
 def time_our_steps(
-    settings: dict[str, Any], overrides: list[str], with_probe: bool = True, with_profile: bool = False
+    settings: dict[str, Any],
+    overrides: list[str],
+    with_probe: bool = True,
+    with_profile: bool = False,
+    prompts: list[Prompt] | None = None,
 ) -> Timings:
-    """Trains with the guards on. `with_probe` then times a health probe and a checkpoint."""
+    """Trains with the guards on. `with_probe` then times a health probe and a checkpoint.
+
+    Every step answers `prompts`, if they are given.
+    """
     quieten()
     config = with_overrides(settings, overrides)
     folder = Path(config.output_dir)
@@ -124,13 +134,18 @@ def time_our_steps(
     task = trainer.task
     roll_out = task.roll_out
 
-    def noting_answers(position: int) -> sampler.Rollout:
-        rollout = roll_out(position)
+    if prompts:
+        each = [prompt for prompt in prompts for _ in range(config.answers_per_prompt)]
+        task._draws.at = lambda position, redraw: (each, Stream.TRAINING, position)
+
+    def noting_answers(*arguments: Any, **options: Any) -> sampler.Rollout:
+        rollout = roll_out(*arguments, **options)
         timings.answer_tokens.append(fmean(answer.tokens for answer in rollout.stats))
         timings.answers.append({tuple(answer.prompt.tokens): answer.tokens for answer in rollout.answers})
         return rollout
 
     task.roll_out = noting_answers
+    trainer.timeline.checkpoints.wait()
     timings.watch(sampler, "generate", "generation")
     timings.watch(task.parts.sampler, "replay_reference", "reference")
     timings.watch(task, "score", "reward")
@@ -150,6 +165,7 @@ def time_our_steps(
             timings.healthy = not task.verdict(trainer.progress.step).findings
             probed = now()
             trainer.timeline.save()
+            trainer.timeline.checkpoints.wait()  # its thread takes from the same cores
             timings.probe_seconds, timings.save_seconds = probed - start, now() - probed
     timings.rows = read_rows(folder / "metrics.jsonl")
     timings.peak_gb = peak_gigabytes()

@@ -8,14 +8,14 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks import shapes
-from benchmarks.measuring import quieten
-from benchmarks.timing import in_fresh_process
+from benchmarks.surface_rewards import long_words
 from rlhf.config.data import DataConfig
 from rlhf.data.prompt import Prompt
 from rlhf.data.prompts import load_prompts
 
-BATCH = 8
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_POOL = 512
+"""Prompts in a job's file: enough that the judge's do not repeat, which would make them cheaper."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,26 @@ class Workload:
     """None is SmolLM2 with its trained weights, which ends its own answers."""
     answer_tokens: int
     lora_rank: int = 0
-    """For the actor: TRL's trainer has no LoRA for the critic."""
+    """Our critic follows the actor. TRL's trainer has no LoRA for its critic."""
+    group: int = 1
+    """Above 1 it is GRPO, with a function as its reward."""
+    prompts: int = 8
+    """In a step."""
+    prompt_tokens: int | None = None
+    """The length that the prompts are nearest to. None takes them as they come."""
+
+    @property
+    def answers(self) -> int:
+        return self.prompts * self.group
 
 
 WORKLOADS = {
     "opt-125m": Workload("125m", 64),
     "natural": Workload(None, 256),
     "natural-lora": Workload(None, 256, lora_rank=16),
+    "grpo": Workload(None, 32, group=8, prompts=2, prompt_tokens=150),
     "tiny": Workload("tiny", 8),
+    "tiny-grpo": Workload("tiny", 8, group=4, prompts=2, prompt_tokens=20),
 }
 
 
@@ -42,57 +54,70 @@ class Job:
     workload: Workload
     folder: Path
     actor: str
-    reward: str
-    prompts: list[list[int]]
+    reward: str | None
+    pool: list[Prompt]
+    """By length."""
 
     @classmethod
     def prepare(cls, workload: Workload, prompts_file: Path, folder: Path) -> "Job":
-        actor, reward = in_fresh_process(_write_models, workload, folder)
-        batch = _typical_batch(_by_length(prompts_file, actor))
-        shapes.write_prompts([prompt.text for prompt in batch], folder / "prompts.jsonl")
-        as_we_read_them = _by_length(folder / "prompts.jsonl", actor)
-        return cls(workload, folder, actor, reward, [prompt.tokens for prompt in as_we_read_them])
+        actor, reward = _write_models(workload, folder)
+        prompts = _by_length(prompts_file, actor)
+        if wanted := workload.prompt_tokens:
+            prompts = sorted(prompts, key=lambda prompt: abs(len(prompt.tokens) - wanted))[:_POOL]
+        shapes.write_prompts([prompt.text for prompt in _quantiles(prompts, _POOL)], folder / "prompts.jsonl")
+        return cls(workload, folder, actor, reward, _by_length(folder / "prompts.jsonl", actor))
 
-    def settings(self, steps: int) -> dict[str, Any]:
+    @property
+    def prompts(self) -> list[Prompt]:
+        """A step's, with the lengths that a random batch has on average."""
+        return _quantiles(self.pool, self.workload.prompts)
+
+    def settings(self, steps: int, dtype: str) -> dict[str, Any]:
+        workload = self.workload
         return {
             "output_dir": str(self.folder / "ours"),
-            "actor": {"model": self.actor, "lora_rank": self.workload.lora_rank},
-            "reward": {"model": self.reward},
-            "data": {"path": str(self.folder / "prompts.jsonl"), "held_out": 0},
-            "generation": {"max_answer_tokens": self.workload.answer_tokens},
-            "train": {"steps": steps, "batch_size": BATCH, "dtype": "fp32"},
+            **({"algorithm": "grpo", "group": {"size": workload.group}} if workload.group > 1 else {}),
+            "actor": {"model": self.actor, "lora_rank": workload.lora_rank},
+            "reward": {"model": self.reward} if self.reward else {"function": long_words},
+            "data": {"path": str(self.folder / "prompts.jsonl")},
+            "generation": {"max_answer_tokens": workload.answer_tokens},
+            "train": {"steps": steps, "batch_size": workload.answers, "dtype": dtype},
         }
 
     def operations(self, mean_answer_tokens: float) -> float:
-        """A step's, in the weight matrices and with no padding. A trained weight takes three passes."""
+        """A step's, in the weight matrices, with no padding and each prompt once."""
         config = AutoConfig.from_pretrained(self.actor)
         with torch.device("meta"):
             trunk = AutoModelForSequenceClassification.from_config(config).base_model
-        linear = (layer for layer in trunk.modules() if isinstance(layer, torch.nn.Linear))
-        in_trunk, in_head = (
-            sum(layer.weight.numel() for layer in linear),
-            config.vocab_size * config.hidden_size,
+        in_trunk = sum(
+            layer.weight.numel() for layer in trunk.modules() if isinstance(layer, torch.nn.Linear)
         )
-        with_logits = 2 + (2 if self.workload.lora_rank else 3)  # sampling, reference, actor
-        without_logits = 1 + 3  # reward, critic
-        answer_tokens = BATCH * mean_answer_tokens
-        tokens = sum(map(len, self.prompts)) + answer_tokens
+        in_head = config.vocab_size * config.hidden_size
+        training = 2 if self.workload.lora_rank else 3
+        with_logits = 2 + training  # sampling, reference, actor
+        without_logits = 1 + training if self.reward else 0  # reward, critic
+        answer_tokens = self.workload.answers * mean_answer_tokens
+        tokens = sum(len(prompt.tokens) for prompt in self.prompts) + answer_tokens
         return 2 * (
             (with_logits + without_logits) * in_trunk * tokens + with_logits * in_head * answer_tokens
         )
 
 
-def _write_models(workload: Workload, folder: Path) -> tuple[str, str]:
-    quieten()
+def _write_models(workload: Workload, folder: Path) -> tuple[str, str | None]:
+    actor, reward = _SMOL, folder / "reward"
     if workload.opt_shape:
-        shapes.write_actor(workload.opt_shape, folder / "actor")
-        shapes.write_classifier(workload.opt_shape, folder / "reward")
-        return str(folder / "actor"), str(folder / "reward")
-    torch.manual_seed(0)
-    reward = AutoModelForSequenceClassification.from_pretrained(_SMOL, num_labels=1, dtype=torch.float32)
-    reward.save_pretrained(folder / "reward")
-    AutoTokenizer.from_pretrained(_SMOL).save_pretrained(folder / "reward")
-    return _SMOL, str(folder / "reward")
+        actor = str(folder / "actor")
+        shapes.write_actor(workload.opt_shape, Path(actor))
+    if workload.group > 1:
+        return actor, None
+    if workload.opt_shape:
+        shapes.write_classifier(workload.opt_shape, reward)
+    else:
+        torch.manual_seed(0)
+        model = AutoModelForSequenceClassification.from_pretrained(_SMOL, num_labels=1, dtype=torch.float32)
+        model.save_pretrained(reward)
+        AutoTokenizer.from_pretrained(_SMOL).save_pretrained(reward)
+    return actor, str(reward)
 
 
 def _by_length(prompts_file: Path, actor: str) -> list[Prompt]:
@@ -101,6 +126,5 @@ def _by_length(prompts_file: Path, actor: str) -> list[Prompt]:
     return sorted(prompts, key=lambda prompt: len(prompt.tokens))
 
 
-def _typical_batch(by_length: list[Prompt]) -> list[Prompt]:
-    """The lengths that a random batch has on average. Every step of both trainers gets these prompts."""
-    return [by_length[(index + 1) * len(by_length) // (BATCH + 1)] for index in range(BATCH)]
+def _quantiles(prompts: list[Prompt], count: int) -> list[Prompt]:
+    return [prompts[(index + 1) * len(prompts) // (count + 1)] for index in range(count)]

@@ -55,12 +55,14 @@ def _plainly(model: Any, answers: list[Answer], dtype: str) -> list[torch.Tensor
 
 def fast_paths(bench: Bench) -> Iterator[tuple[bool, str]]:
     """Errors are from plain transformers in fp32. Ours may be twice those that it makes in the same type."""
+    prompts = bench.prompts(4)
+    prompts += prompts[-1:] * 2  # a group, which computes its prompt once
     for shape in ("opt-1.3b", "opt-350m", "qwen-1.5b"):
         plain = AutoModelForCausalLM.from_pretrained(bench.model(shape)).to(DEVICE).eval()
         for dtype in bench.dtypes:
             # One token in 30 ends an answer, so that rows finish at different times.
             actor = Actor(bench.model(shape), dtype, range(2, plain.config.vocab_size // 30))
-            answers = actor.answers(bench.prompts(6), min(48, bench.length))
+            answers = actor.answers(prompts, min(48, bench.length))
             module = actor.placed.module
             logits = actor.placed(module.batch([answer.span for answer in answers]))
             trained, gradient = _logprobs_and_gradient(module, logits, answers)
@@ -78,7 +80,7 @@ def fast_paths(bench: Bench) -> Iterator[tuple[bool, str]]:
             )
             del gradient, exact_gradient, usual_gradient
     actor.placed.module.register_forward_hook(lambda module, inputs, logits: logits + 0 * logits.sum().item())
-    without_graph = actor.answers(bench.prompts(6), min(48, bench.length))
+    without_graph = actor.answers(prompts, min(48, bench.length))
     same = [answer.tokens for answer in without_graph] == [answer.tokens for answer in answers]
     yield same, "a model that cannot be recorded gives the same answers with no graph"
 
