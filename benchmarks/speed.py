@@ -1,6 +1,6 @@
 """Our step beside TRL's, in turn, on the same prompts. Needs TRL: 1.12 for PPO, any for GRPO.
 
-python -m benchmarks.speed PROMPTS_FILE WORKLOAD ... [--steps 3] [--uncounted 1] [--dtype fp32]
+python -m benchmarks.speed PROMPTS_FILE WORKLOAD [--steps 3] [--uncounted 1] [--dtype fp32] [key.path=value ...]
 
 Both train with one epoch and one minibatch, on a GPU if there is one.
 """
@@ -45,9 +45,10 @@ def describe(name: str, timings: Timings, uncounted: int) -> list[float]:
     return seconds
 
 
-def compare(job: Job, steps: int, uncounted: int, dtype: str, ours_only: bool) -> None:
-    settings = job.settings(uncounted + steps, dtype)
-    ours = in_fresh_process(time_our_steps, settings, [], True, False, job.prompts)
+def compare(job: Job, arguments: argparse.Namespace) -> None:
+    uncounted, dtype = arguments.uncounted, arguments.dtype
+    settings = job.settings(uncounted + arguments.steps, dtype)
+    ours = in_fresh_process(time_our_steps, settings, arguments.overrides, True, False, job.prompts)
     if not all(row["applied"] for row in ours.rows):
         raise SystemExit("One of our steps made no update, so its time would not be a step's.")
     our_seconds = describe("ours", ours, uncounted)
@@ -56,7 +57,7 @@ def compare(job: Job, steps: int, uncounted: int, dtype: str, ours_only: bool) -
     print(f"    probe {ours.probe_seconds:.1f} s, save {ours.save_seconds:.1f} s: {periodic:.1f} s a step")
     share = work / fmean(our_seconds) / rate
     print(f"    {work / 1e12:.2f} TFLOP: {share:.0%} of {rate / 1e9:.0f} GFLOPS", flush=True)
-    if ours_only:
+    if arguments.ours_only:
         return
     theirs = in_fresh_process(time_trl_steps, job, ours.answers, dtype)
     their_seconds = describe("TRL", theirs, uncounted)
@@ -72,18 +73,18 @@ def compare(job: Job, steps: int, uncounted: int, dtype: str, ours_only: bool) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("overrides", nargs="*")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--uncounted", type=int, default=1, help="steps before those")
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--ours-only", action="store_true")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     quieten()
-    for name in arguments.workloads:
-        with tempfile.TemporaryDirectory() as scratch:
-            job = Job.prepare(WORKLOADS[name], arguments.prompts, Path(scratch))
-            print(f"{name}: prompts of {[len(prompt.tokens) for prompt in job.prompts]} tokens", flush=True)
-            compare(job, arguments.steps, arguments.uncounted, arguments.dtype, arguments.ours_only)
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job.prepare(WORKLOADS[arguments.workload], arguments.prompts, Path(scratch))
+        print(f"Prompts of {[len(prompt.tokens) for prompt in job.prompts]} tokens", flush=True)
+        compare(job, arguments)
 
 
 if __name__ == "__main__":

@@ -30,8 +30,11 @@ from rlhf.tasks.train import assemble
 
 
 def now() -> float:
+    """On one thread of a CPU it is processor time, which other programs disturb less."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+    elif torch.get_num_threads() == 1:
+        return time.process_time()
     return time.perf_counter()
 
 
