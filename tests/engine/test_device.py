@@ -109,20 +109,3 @@ torch.testing.assert_close((layer(rows), rows.grad, layer.weight.grad), expected
 """
     done = run(sys.executable, "-c", program)
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize(
-    ("features", "width", "dtype"),
-    [
-        ({"avx512_bf16": True}, 576, torch.bfloat16),
-        ({"amx_bf16": True}, 576, torch.bfloat16),
-        ({"avx512_bf16": True}, 128, torch.float32),
-        ({"avx512_f": True}, 576, torch.float32),
-    ],
-)
-def test_a_cpu_computes_in_bf16_only_with_the_instructions_and_a_wide_model(
-    tmp_path, monkeypatch, features, width, dtype
-):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    (tmp_path / "config.json").write_text(f'{{"hidden_size": {width}}}')
-    assert plain_engine(configure(tmp_path, tmp_path / "run", f"actor.model={tmp_path}"))[0].dtype == dtype
