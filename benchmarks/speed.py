@@ -1,6 +1,6 @@
 """Our step beside TRL's, in turn, on the same prompts. Needs TRL: 1.12 for PPO, any for GRPO.
 
-python -m benchmarks.speed PROMPTS_FILE WORKLOAD [--steps 3] [--uncounted 1] [--dtype fp32] [key.path=value ...]
+python -m benchmarks.speed PROMPTS WORKLOAD [--steps 3] [--uncounted 1] [--dtype fp32] [key.path=value ...]
 
 Both train with one epoch and one minibatch, on a GPU if there is one.
 """
