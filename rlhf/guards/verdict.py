@@ -65,6 +65,10 @@ class Verdict:
     def verified(self) -> bool:
         return not self.findings and not self.doubts
 
+    def refusals(self, guarded: bool) -> list[Finding]:
+        """Why these weights are not called healthy. The guards do not wait until a passed limit is sure."""
+        return self.findings or self.doubts[: guarded and self.past_limit]
+
     @property
     def only_greedy(self) -> bool:
         """The sampled answers are sound, and the greedy ones are not."""

@@ -21,7 +21,7 @@ class Admitted:
 def is_admitted(supervisor: Supervisor, verdict: Verdict) -> bool:
     """After trouble, a state that is merely short of a limit is not trusted."""
     troubled = supervisor.monitor.policy.ever_tightened
-    return verdict.verified or not (verdict.findings or verdict.past_limit or troubled)
+    return verdict.verified or not (verdict.refusals(guarded=True) or troubled)
 
 
 def choose_export(supervisor: Supervisor, last: Kept, verdict: Verdict) -> Admitted | None:

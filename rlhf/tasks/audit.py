@@ -27,7 +27,7 @@ def audit(model: Any, reference: Any, data: Any, overrides: Overrides, observer:
     observer.note("Reading the answers of both models")
     prompts = inputs.prompts
     verdict = Judge(inputs.config, sampler, prompts.train, []).admit(actor, 0)
-    found = {"findings": verdict.findings, "warnings": verdict.warnings}
+    found = {"findings": verdict.refusals(config.guards.enabled), "warnings": verdict.warnings}
     return {name: [asdict(each) for each in findings] for name, findings in found.items()} | (
         verdict.reading or {}
     )

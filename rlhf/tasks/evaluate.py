@@ -56,7 +56,7 @@ def _evaluate(
     evaluator = Evaluator(sampler, [reward, *second], prompts, answers)
     summary = evaluator.evaluate(actor, admitted, judge.held_out_reference)
     return {
-        "findings": [asdict(finding) for finding in verdict.findings],
+        "findings": [asdict(finding) for finding in verdict.refusals(config.guards.enabled)],
         "warnings": [asdict(finding) for finding in verdict.warnings],
         **summary,
         "judge": verdict.reading,

@@ -76,7 +76,7 @@ def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _J
     observer.note(f"Judging step {run.step} on held-out prompts")
     prompts = inputs.prompts
     verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
-    return cast(Learner, actor), sampler.vocabulary, _outcome(verdict, None)
+    return cast(Learner, actor), sampler.vocabulary, _outcome(verdict, config, None)
 
 
 def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
@@ -86,11 +86,12 @@ def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> 
     task.load()
     task.begin(None)
     run.restore(task.learner)
-    return task.learner, task.vocabulary, _outcome(task.verdict(run.shown_step), task.evaluate().report)
+    verdict = task.verdict(run.shown_step)
+    return task.learner, task.vocabulary, _outcome(verdict, config, task.evaluate().report)
 
 
-def _outcome(verdict: Verdict, evaluation: dict[str, Any] | None) -> dict[str, Any]:
-    findings = [asdict(finding) for finding in verdict.findings]
+def _outcome(verdict: Verdict, config: Config, evaluation: dict[str, Any] | None) -> dict[str, Any]:
+    findings = [asdict(finding) for finding in verdict.refusals(config.guards.enabled)]
     return {"findings": findings, "evaluation": evaluation, "judge": verdict.reading}
 
 

@@ -192,6 +192,14 @@ def test_the_policy_loosens_after_a_healthy_stretch():
     assert (policy.kl_scale, policy.learning_rate_scale, policy.degenerate_penalty) == (1, 1, 1)
 
 
+def test_a_limit_that_is_passed_but_not_surely_is_refused_wherever_the_guards_are_on():
+    def refusals(severity, guarded):
+        return len(Verdict.of([detectors.Symptom("repetition", "seen", severity, 0.5)], 1).refusals(guarded))
+
+    assert [refusals(severity, True) for severity in (0.9, 1.2, 2.0)] == [0, 1, 1]
+    assert [refusals(severity, False) for severity in (0.9, 1.2, 2.0)] == [0, 0, 1]
+
+
 def test_the_penalty_eases_only_below_the_verified_kl_and_never_to_where_the_fault_formed():
     def scale_after(*kls):
         for kl in kls:
