@@ -82,7 +82,7 @@ def test_the_audit_command_shows_the_worst_answers(world, twins):
     models = (twins[1] / "actor", "--reference", world / "actor", "--data", world / "prompts.jsonl")
     done = rlhf_command("audit", *models, SHORT_ANSWERS, "guards.probe_answers=16")
     assert done.returncode == 3, done.stderr
-    assert "The worst answers" in done.stdout and "Surprise" in done.stdout
+    assert "The worst answers" in done.stdout and "Oddness" in done.stdout
 
 
 def test_the_export_is_the_furthest_sound_point_toward_the_last_weights(world, tmp_path):
