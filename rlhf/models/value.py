@@ -86,7 +86,10 @@ def load_exported_critic(location: str, options: LoadOptions) -> ValueModel:
     path = files.find(location, HEAD_FILE)
     assert path is not None
     with files.loading(location):
-        return ValueModel(load_transformer(AutoModel, location, options), Head(**files.read_tensors(path)))
+        head = files.read_tensors(path)
+        return ValueModel(
+            load_transformer(AutoModel, location, options), Head(head["weight"], head.get("bias"))
+        )
 
 
 def load_deepspeed_chat(location: str, options: LoadOptions) -> ValueModel:

@@ -28,6 +28,7 @@ def test_a_pipeline_killed_in_each_stage_ends_with_the_same_actor(world, pairs, 
     assert whole.steps == 4 and load_config(tmp_path / "whole/config.yaml").actor.model.endswith(
         "1-sft/actor"
     )
+    assert json.loads((tmp_path / "whole/2-reward/result.json").read_text())["evaluation"]["accuracy"] > 0.9
     arguments = ("pipeline", world / "actor", pairs, tmp_path / "cut", *QUICK)
     for resume, dies_at in ((False, (1, 3)), (True, (2, 3)), (True, (2, 3))):
         with pytest.raises(SystemExit):

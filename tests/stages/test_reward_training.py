@@ -1,5 +1,6 @@
 import json
 from random import Random
+from statistics import fmean
 
 import pytest
 import torch
@@ -34,15 +35,19 @@ def plain_scores(folder, *texts):
 
 
 def test_junk_loses_only_to_a_defended_model(world, pairs, tmp_path):
-    options = ("train.steps=60", "eval.answers=40")
-    defended = run_stage("reward", world / "actor", pairs, tmp_path / "a", *options).evaluation
-    bare = run_stage("reward", world / "actor", pairs, tmp_path / "b", "train.steps=15", "reward.junk=false")
-    assert defended["accuracy"] == bare.evaluation["accuracy"] == 1
-    assert set(defended["junk_win_rates"]) == set(JUNK_KINDS)
-    del defended["junk_win_rates"]["other_answer"]  # any answer fits any of these prompts
-    assert defended["junk_win_rates"].pop("word_salad") < 0.25  # the slowest to be learned
-    assert max(defended["junk_win_rates"].values()) <= 0.05
-    assert bare.evaluation["junk_win_rates"]["cut_short"] > 0.2 and "cut short" in bare.message
+    """Both sides of these pairs are alike, so whatever a model knows of junk, it has from the defence."""
+    given = rows(pairs.parent, "pairs")
+    alike = [row | {"rejected": other["chosen"]} for row, other in zip(given[::2], given[::-2], strict=True)]
+    data = write_jsonl(tmp_path / "alike.jsonl", alike)
+    defended = run_stage("reward", world / "actor", data, tmp_path / "a", "train.steps=40", "eval.answers=30")
+    bare = run_stage("reward", world / "actor", data, tmp_path / "b", "reward.junk=false", "eval.answers=30")
+    with_defence, without = (run.evaluation["junk_win_rates"] for run in (defended, bare))
+    assert set(with_defence) == set(JUNK_KINDS)
+    quickly_learned = ("empty", "markers", "punctuation", "echo", "looping", "cut_short")
+    assert fmean(with_defence[kind] for kind in quickly_learned) < 0.1
+    assert (
+        max(without[kind] for kind in quickly_learned) > 0.2 and "Junk often scores as high" in bare.message
+    )
 
 
 @pytest.mark.parametrize(

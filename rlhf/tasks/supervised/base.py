@@ -170,7 +170,7 @@ class SupervisedTask(ABC, Generic[Own]):
 
     def measure(self, rows: Sequence[Prompt]) -> Tensor:
         """[rows, 1 + figures], on every rank: each row's weight, then its figures."""
-        lessons, found = [self.lesson(row) for row in self.engine.ranks.share(rows)], {}
+        lessons, found = [self.lesson(row) for row in self.engine.ranks.share(rows)], dict[int, list[float]]()
         with self.learner.inference(many_passes=True):
             for indices, batch in self.passes(lessons):
                 output = self.learner(batch)
