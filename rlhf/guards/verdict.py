@@ -44,7 +44,9 @@ class Verdict:
         urgent = any(s.kind == "kl_blowup" and s.severity > _RUINED for s in enforced)
         # What has plainly begun beside a finding helps to tell its cause.
         begun = [s for s in enforced if findings and s.severity > max(0.5, 3 * s.error)]
-        beside = {s.kind: detectors.finding(s.kind, step, f"A lesser sign: {s.seen}") for s in reversed(begun)}
+        beside = {
+            s.kind: detectors.finding(s.kind, step, f"A lesser sign: {s.seen}") for s in reversed(begun)
+        }
         return cls(
             findings=sorted(findings, key=lambda found: not (urgent and found.kind == "kl_blowup")),
             doubts=[detectors.finding(s.kind, step, s.seen) for s in doubtful],
