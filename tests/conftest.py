@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from rlhf.rollout.content import Vocabulary
 from rlhf.toy.world import build_world
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that tests hang up on would not notice
 
 
 def pytest_collection_finish():

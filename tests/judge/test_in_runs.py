@@ -171,7 +171,7 @@ def test_the_peak_of_a_second_opinion_is_exported(world, tmp_path):
     assert [row["reward"] for row in rows(against.output_dir)] == [
         row["reward"] for row in rows(agreed.output_dir)
     ]
-    assert "against KL" in (against.output_dir / "report.html").read_text()
+    assert "Held-out gain, by distance" in (against.output_dir / "report.html").read_text()
 
 
 def test_a_goal_of_short_answers_is_opposed_until_it_is_stated(world, tmp_path):
