@@ -57,7 +57,7 @@ class RewardProfile:
         if not winners:
             return []
         message = (
-            f"Junk outscores the reference's real answers: {', '.join(winners)} of prompts. PPO will learn "
+            f"Junk outscores the reference's real answers: {', '.join(winners)} of prompts. RL will learn "
             "whatever the reward pays for. Fix the reward, or add a term against junk under reward.sum."
         )
         return [Finding("reward_prefers_degenerate", 0, message)]
