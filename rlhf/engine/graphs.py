@@ -30,7 +30,9 @@ class _GraphRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._last: torch.cuda.CUDAGraph | None = None
+        # Only the first is kept, for its pool. Dropping a graph frees the stream's cuBLAS workspace,
+        # so none may be dropped between the recording of another and its last replay.
+        self._first: torch.cuda.CUDAGraph | None = None
 
     def run_and_record(self, work: Callable[[], None]) -> Callable[[], None]:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -44,7 +46,7 @@ class _GraphRecorder:
     def _record(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         # Not torch.cuda.graph, which empties the allocator's cache. NCCL's threads may go on meanwhile.
-        graph.capture_begin(self._last.pool() if self._last else None, capture_error_mode="thread_local")
+        graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
         wait_was = torch.cuda.get_sync_debug_mode()
         try:
             # torch then refuses a wait before CUDA sees it, which would spoil the recording for good.
@@ -57,7 +59,7 @@ class _GraphRecorder:
         finally:
             torch.cuda.set_sync_debug_mode(wait_was)
             graph.capture_end()
-            self._last = graph
+            self._first = self._first or graph
         return graph.replay
 
 

@@ -1,5 +1,6 @@
 """DeepSpeed, for several ranks. Imported only under its launcher."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ class DeepSpeedEngine(PlainEngine):
             "gradient_clipping": self.settings.max_grad_norm if stage else 0.0,
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
+            # This timer waits for the device in each forward pass, which would spoil a CUDA graph.
+            "timers": {"throughput": {"enabled": False}},
             "zero_force_ds_cpu_optimizer": False,
             # A static scale, which the trainer moves for actor and critic together.
             "fp16": {"enabled": bool(stage) and self.dtype == torch.float16, "loss_scale": 1},
@@ -65,6 +68,8 @@ class DeepSpeedEngine(PlainEngine):
                 buffer.data = buffer.data.to(self.device)
             # Shards tensor by tensor from host memory, so the device never holds the whole model.
             deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=self.dtype)
+        # DeepSpeed refuses one that is not LOCAL_RANK, as when mpirun starts torchrun or hides other cards.
+        os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
         wrapped = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         module.eval()
         return_freed_memory()

@@ -8,11 +8,13 @@ import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import torch
 
 import rlhf
+from rlhf.config.schema import LearnerConfig
 from rlhf.engine.start import start_engine
 from tests.helpers import configure, function, ruin_a_weight, train_with
 
@@ -107,6 +109,31 @@ def sharding_costs(config):
     return SimpleNamespace(status={"collectives": collectives, "megabytes": held / 2**20})
 
 
+def device_waits(config):
+    """Those of a pass without gradients, after a few updates."""
+    import deepspeed
+
+    engine = start_engine(config)[0]
+    learner = engine.learner(torch.nn.Linear(8, 8), LearnerConfig(zero_stage=2))
+    rows = torch.ones(2, 8, dtype=engine.dtype)
+    for _ in range(3):
+        learner.backward(learner(rows).sum())
+        learner.step(0.0)
+    with (
+        learner.inference(many_passes=True),
+        patch.object(deepspeed.get_accelerator(), "synchronize") as wait,
+    ):
+        learner(rows)
+    return SimpleNamespace(status=wait.call_count)
+
+
+def inside_mpirun(config):
+    """It starts one launcher on each node, whose ranks all inherit its local rank."""
+    with patch.dict(os.environ, OMPI_COMM_WORLD_LOCAL_RANK="0"):
+        start_engine(config)[0].learner(torch.nn.Linear(8, 8), LearnerConfig())
+    return SimpleNamespace(status="started")
+
+
 def stalled(config, fault):
     """In step 3 rank 1 loses its terminal, or its reward hangs. SIGTERM then goes to rank 0 alone."""
     rank = int(os.environ["RANK"])
@@ -130,6 +157,8 @@ def scenarios(world, out):
         return configure(world, out / name, *SMALL, *overrides)
 
     yield "costs", lambda name: sharding_costs(config(name, "train.gather_for_rollout=true"))
+    yield "waits", lambda name: device_waits(config(name))
+    yield "inside_mpirun", lambda name: inside_mpirun(config(name))
     for stage in range(4):
         yield f"stage{stage}", lambda name, s=stage: rlhf.train(config(name, *ONE_UPDATE, *stages(s)))
     yield (

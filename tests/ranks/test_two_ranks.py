@@ -102,6 +102,14 @@ def test_a_rank_gathers_in_buckets_and_then_holds_only_its_shards(out):
     assert costs["megabytes"] < 130  # the shards take 100
 
 
+def test_deepspeed_does_not_wait_for_the_device_in_a_pass_that_a_graph_records(out):
+    assert outcome(out, "waits") == 0
+
+
+def test_ranks_start_under_a_launcher_that_mpirun_started(out):
+    assert outcome(out, "inside_mpirun") == "started"
+
+
 def test_a_rank_with_only_nan_rewards_still_takes_part(out):
     assert outcome(out, "nan_reward") == "completed"
     assert all(row["applied"] for row in rows(out / "nan_reward"))
