@@ -71,10 +71,11 @@ class PlainModel:
         self._home = torch.device("cpu") if offload else engine.device
         self.module = self._forward = module.to(self._home)
         self._gradients: GradientBlock | None = None
-        if engine.settings.fast_path and self.device.type == "cpu" and engine.dtype == torch.float32:
+        if engine.settings.fast_path and self.device.type == "cpu":
             if any(weight.requires_grad for weight in module.parameters()):
                 self._gradients = GradientBlock(module)
-            speed_up_linear_layers(module, self._gradients)
+            if engine.dtype == torch.float32:  # in bf16 torch calls oneDNN itself
+                speed_up_linear_layers(module, self._gradients)
 
     def __call__(self, batch: Any) -> Tensor:
         with self._autocast():

@@ -45,7 +45,7 @@ def _last_column(inputs: dict[str, Any]) -> Batch:
 class PackedDecoder:
     def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int, static: bool) -> None:
         self.is_static = static
-        self._lean = None if static else lean_step(model.module.transformer)
+        self._lean = None if static else lean_step(model.module.transformer, new_tokens)
         self.is_lean = self._lean is not None
         self._model = model
         self._prompts = prompts

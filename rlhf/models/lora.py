@@ -1,12 +1,13 @@
 """LoRA through peft: add adapters, switch them off for the reference, and merge them for export."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -54,6 +55,17 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+
+
+def with_adapter(
+    layer: Any, base: Callable[[Tensor], Tensor], dtype: torch.dtype
+) -> Callable[[Tensor], Tensor]:
+    """An adapted layer's present forward pass for [rows, width], without peft's checks and casts."""
+    if layer._disable_adapters:
+        return base
+    down, up = (pair[_ADAPTER].weight.detach().to(dtype).T for pair in (layer.lora_A, layer.lora_B))
+    scale = layer.scaling[_ADAPTER]
+    return lambda input: base(input).addmm_(input.to(dtype) @ down, up, alpha=scale)
 
 
 def has_adapters(model: nn.Module) -> bool:

@@ -24,6 +24,7 @@ from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span, packed_batch, packed_g
 from rlhf.models.critic import critic_start, exports_adapters
 from rlhf.models.kv_cache import answers_at_once, cached_per_token
 from rlhf.models.layers import recompute_layers
+from rlhf.models.lean import repacks
 from rlhf.models.lora import add_adapters
 
 GB = 1e9
@@ -124,13 +125,13 @@ def estimate_memory(
             loaded if model.lora_rank and (model is actor or not _critic_shares_trunk(config, ranks)) else 0
         )
         states = 4 * trained * (2 + (model is actor and config.actor.ema))
-        in_place = on_cpu and size == 4 and train.fast_path and not stage
+        keeps_gradients = on_cpu and train.fast_path and not stage
         pretrains = model is actor and bool(config.pretrain.path)
         group = config.answers_per_prompt if model.packs(train.fast_path) and not pretrains else 1
         held_answers, rows, width = _micro_batch(answers, group, longest_prompt, answer, budget)
-        accumulates = answers > held_answers or pretrains or in_place or stage > 0
+        accumulates = answers > held_answers or pretrains or keeps_gradients or stage > 0
         read = width if pretrains else answer * held_answers // rows
-        shape = _Pass(rows, width, read, accumulates, in_place, stage > 0)
+        shape = _Pass(rows, width, read, accumulates, keeps_gradients and size == 4, stage > 0)
         needed = _trace(model, shape, dtype, on_cpu, train.fast_path, settings.gradient_checkpointing)
         if stage:
             weights += size * (trained + frozen) / (ranks if stage == 3 else 1)
@@ -146,8 +147,9 @@ def estimate_memory(
             optimizer += states
             own = 4 * trained
             sampling = size * trained * (size < 4)  # autocast's copies
+            sampling += size * loaded * (on_cpu and model.packs(train.fast_path) and repacks(dtype, answer))
         weights += 4 * trained * (on_cpu and model is actor)  # the guards' copy of the start
-        lasting += own * in_place
+        lasting += own * keeps_gradients
         gradients += own
         activations = max(activations - own, needed)
 

@@ -18,10 +18,11 @@ from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
 from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span, group, micro_batches, read_spans
+from rlhf.models.decoders import decoder_for
 from rlhf.models.kv_cache import KVCache
-from rlhf.models.lean import lean_step
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import add_adapters
+from rlhf.models.reference import WithoutAdapters
 from rlhf.models.value import Head, ValueModel, output_width
 from rlhf.rollout.answer import replay
 from rlhf.rollout.content import Vocabulary
@@ -147,23 +148,35 @@ def test_static_decoding_launches_the_same_kernels_for_every_token(
     assert not [launch for launch in first if "_local_scalar_dense" in launch or "nonzero" in launch]
 
 
-@pytest.mark.parametrize("family", ["opt", "opt-350m", "qwen2", "qwen3"])
+@pytest.mark.parametrize("new_tokens", [4, 96], ids=["as they lie", "repacked"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["gpt2", "opt", "opt-350m", "qwen2", "qwen3"])
 def test_lean_decoding_equals_transformers_with_adapters_biases_and_norms(
-    world, tmp_path, vocabulary, family
+    world, tmp_path, monkeypatch, family, dtype, new_tokens
 ):
+    monkeypatch.setattr("rlhf.engine.cpu.linear._LARGE_WEIGHT", 0)
     tiny_model(world, tmp_path, family)
     module = load_language_model(str(tmp_path), LoadOptions())
-    make_trainable(module, LearnerConfig(lora_rank=4))
-    for weight in module.parameters():  # many start at 0 or 1, where a dropped one would not show
-        weight.data += 0.1 * torch.randn_like(weight)
-    model, prompts = placed(module), [span.tokens for span in SPANS]
-    assert lean_step(module.transformer)
-    lean = answers_of(model, vocabulary, prompts, floor=3)
-    module.transformer.register_forward_hook(lambda *_: None)
-    assert not lean_step(module.transformer)
-    for ours, theirs in zip(lean, answers_of(model, vocabulary, prompts, floor=3), strict=True):
-        assert ours.tokens == theirs.tokens
-        assert torch.allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+    make_trainable(module, LearnerConfig(lora_rank=4, lora_alpha=8))
+    model = PlainEngine(TrainConfig(), CPU, dtype).learner(module, LearnerConfig())
+
+    def logits(placed, is_lean):
+        with placed.inference():
+            decoder = decoder_for(placed, [span.tokens for span in SPANS], new_tokens)
+            assert decoder.is_lean == is_lean
+            decoder.start()
+            running = torch.ones(len(SPANS), dtype=torch.bool)
+            return torch.stack([decoder.step(running * token, running).float() for token in (300, 7, 301)])
+
+    torch.manual_seed(0)
+    for placed_model in (model, WithoutAdapters(model), model):
+        # Many start at 0 or 1, where a dropped one would not show. A copy from before would show too.
+        for weight in module.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
+        lean = logits(placed_model, True)
+        with module.transformer.register_forward_hook(lambda *_: None):
+            plain = logits(placed_model, False)
+        assert (lean - plain).norm() < (1e-4 if dtype == torch.float32 else 0.04) * plain.norm()
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 9, "temperature": 0.7}])
@@ -241,6 +254,23 @@ def test_gradients_summed_in_place_equal_autograds(world, tmp_path, monkeypatch,
         if freed:
             learner.make_room()
         assert (block() is None) == freed
+
+
+@pytest.mark.parametrize("family", ["opt", "llama"])
+def test_gradients_in_bf16_equal_those_of_plain_autocast(world, tmp_path, family):
+    plain = tiny_model(world, tmp_path, family)
+    ours = load_language_model(str(tmp_path), LoadOptions())
+    learner = PlainEngine(TrainConfig(micro_batch_tokens=8), CPU, torch.bfloat16).learner(
+        ours, LearnerConfig()
+    )
+    for span in SPANS:
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = plain(T([span.tokens])).logits[0, span.first :]
+        logits.float().log_softmax(-1)[:, 7].sum().backward()
+    for _, batch in micro_batches(learner, SPANS):
+        learner.backward(learner(batch).float().log_softmax(-1)[:, 7].sum())
+    found, expected = (torch.cat([w.grad.flatten() for w in model.parameters()]) for model in (ours, plain))
+    assert (found - expected).norm() < 0.04 * expected.norm()
 
 
 def test_a_weight_that_is_never_used_does_not_decay(world):

@@ -1,6 +1,7 @@
-"""Faster linear layers for a CPU in fp32: oneDNN's product, and weight gradients summed in place."""
+"""Faster linear layers for a CPU: oneDNN's product, and weight gradients summed in place."""
 
 import os
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +16,7 @@ _LARGE_WEIGHT = 2**16
 _CACHED_WEIGHT = 2**18
 """One no larger stays in a core's cache, and oneDNN takes longer to start on it than MKL to finish."""
 _FEW_ROWS = range(3, 97)
+_USUAL_ROWS = 8
 
 
 def limit_kernel_caches() -> None:
@@ -24,11 +26,27 @@ def limit_kernel_caches() -> None:
 
 
 def speed_up_linear_layers(module: nn.Module, gradients: GradientBlock | None) -> None:
-    """`gradients` is None for a frozen module."""
-    for layer in module.modules():
-        # A subclass may compute something else.
-        if type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _LARGE_WEIGHT:  # type: ignore[operator]
-            layer.forward = partial(_forward, layer, gradients)
+    """In fp32. `gradients` is None for a frozen module."""
+    for layer in filter(_is_large_linear, module.modules()):
+        layer.forward = partial(_forward, layer, gradients)
+
+
+def repacked(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """The layer's forward pass with its present weight, copied into the order in which oneDNN reads it.
+
+    Every other product makes that copy anew, which for a few rows takes as long as the arithmetic.
+    """
+    if not (_is_large_linear(layer) and _has_onednn() and _can_repack(dtype)):
+        return layer.forward
+    weight = layer.weight.detach().to(dtype)
+    weight = _repack(weight.T.contiguous() if isinstance(layer, Conv1D) else weight)
+    bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+    return lambda input: _onednn(input.to(dtype), weight, bias)
+
+
+def _is_large_linear(layer: Any) -> bool:
+    """A subclass may compute something else."""
+    return type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _LARGE_WEIGHT
 
 
 def _forward(layer: Any, gradients: GradientBlock | None, input: Tensor) -> Tensor:
@@ -66,6 +84,21 @@ def _has_onednn() -> bool:
     except (AttributeError, RuntimeError):
         return False
     return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _repack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+
+
+@cache
+def _can_repack(dtype: torch.dtype) -> bool:
+    """Private too, and oneDNN has no bf16 on older processors."""
+    one = torch.ones(1, 1, dtype=dtype)
+    try:
+        _onednn(one, _repack(one))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
 
 
 class _Linear(torch.autograd.Function):
