@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
@@ -88,3 +90,19 @@ def test_a_stored_full_critic_resumes_as_it_was_under_a_config_that_leaves_its_r
     assert load_config(resumed / "config.yaml").critic.lora_rank == 0
     with pytest.raises(rlhf.InputError, match="lora_rank changed"):
         rlhf.train(configure(world, resumed, *LORA, "critic.lora_rank=2"), resume=True)
+
+
+def test_old_values_from_the_training_pass_equal_those_of_a_pass_of_their_own(world, tmp_path):
+    def one_step(name, own_pass):
+        small = ("train.steps=1", "train.micro_batch_tokens=64", "generation.max_answer_tokens=10")
+        trainer = trainer_for(configure(world, tmp_path / name, *small, "guards.probe_answers=8"))
+        ppo = trainer.task.algorithm
+        if own_pass:  # as it makes for several minibatches, though the updater still takes one
+            ppo._settings = ppo._settings.model_copy(update={"minibatches": 2})
+        with closing(trainer.recorder):
+            trainer.run(interrupted=lambda: False)
+        return rows(tmp_path / name)[0]
+
+    saved = one_step("saved", own_pass=False)
+    assert saved["critic_grad_norm"] > 0 and saved["actor_grad_norm"] > 0
+    assert saved == pytest.approx(one_step("made", own_pass=True), abs=1e-5)

@@ -1,5 +1,7 @@
 """A prompt that several answers share is computed once, and their numbers stay the same."""
 
+import shutil
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
@@ -12,9 +14,10 @@ from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
 from rlhf.models.batch import Span, micro_batches, packed_groups
 from rlhf.models.loading import LoadOptions
+from rlhf.models.value import Head, ValueModel, output_width
 from rlhf.tasks.rl.inputs import read_inputs
 from rlhf.tasks.rl.parts import load_sampler
-from tests.helpers import CPU, answers_of, configure, placed, tiny_model
+from tests.helpers import CPU, answers_of, configure, function, placed, rows, tiny_model, trainer_for
 
 LONG, SHORT = [2, 300, 301, 302, 303, 304], [2, 310, 311]
 SPANS = [
@@ -28,11 +31,13 @@ SPANS = [
 PACKED = ["gpt2", "opt", "llama", "qwen3"]
 
 
-def like_flash(query, key, value, starts, longest, scale):
+def like_flash(query, key, value, starts, longest, scale, keys_used=None):
     """What torch documents of the kernel: each sequence's causal mask ends at its lower right corner."""
     outputs = []
-    for (first, end), keys in zip(*(pairwise(each.tolist()) for each in starts), strict=True):
+    for row, ((first, end), keys) in enumerate(zip(*(pairwise(x.tolist()) for x in starts), strict=True)):
         assert end - first <= longest[0] and keys[1] - keys[0] <= longest[1]
+        if keys_used is not None:
+            keys = keys[0], keys[0] + int(keys_used[row])
         parts = [x.transpose(0, 1) for x in (query[first:end], key[slice(*keys)], value[slice(*keys)])]
         mask = torch.arange(*keys) - keys[1] <= torch.arange(first, end)[:, None] - end
         outputs.append(scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=True))
@@ -46,12 +51,14 @@ def tokens_computed(model):
     return seen
 
 
-@pytest.mark.parametrize("way", ["whole", "recomputed", "in parts", "flash"])
+@pytest.mark.parametrize("way", ["whole", "recomputed", "in parts", "flash", "older GPU"])
 @pytest.mark.parametrize("family", PACKED)
 def test_logits_and_gradients_equal_those_of_separate_passes(world, tmp_path, monkeypatch, family, way):
     if way == "flash":
         monkeypatch.setattr("rlhf.models.attention.has_flash", lambda _: True)
         monkeypatch.setattr("rlhf.models.attention.flash_attention", like_flash)
+    if way == "older GPU":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # key heads are then repeated
     plain, settings = (
         tiny_model(world, tmp_path, family),
         LearnerConfig(gradient_checkpointing=way == "recomputed"),
@@ -72,6 +79,36 @@ def test_logits_and_gradients_equal_those_of_separate_passes(world, tmp_path, mo
     assert sum(seen) == 15 + 5 + 2 + 5 * (way == "in parts")  # those read, and each prompt's others
     for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
         assert torch.allclose(weight.grad, twin.grad, atol=1e-6, rtol=1e-3), name
+
+
+@pytest.mark.parametrize("family", ["opt-350m", "llama"])
+def test_a_critics_values_and_gradients_equal_those_of_separate_passes(world, tmp_path, family):
+    plain = tiny_model(world, tmp_path, family).base_model
+    head = torch.randn(1, output_width(plain.config), requires_grad=True)
+    critic = ValueModel(load_language_model(str(tmp_path), LoadOptions()).transformer.base_model, Head(head))
+    spans, seen = sorted(SPANS, key=lambda span: span.context), tokens_computed(critic)
+    values = critic(critic.batch(spans))
+    hidden = torch.cat([plain(torch.tensor([s.tokens])).last_hidden_state[0, s.first :] for s in spans])
+    assert seen == [15 + 5 + 2]
+    assert torch.allclose(values, hidden @ head.T, atol=1e-4)
+    weights = torch.randn_like(values) / len(values)
+    ours = torch.autograd.grad(values, [*critic.transformer.parameters(), critic.head.weight], weights)
+    expected = torch.autograd.grad(hidden @ head.T, [*plain.parameters(), head], weights)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_groups_on_a_shared_trunk_train_as_separate_models_on_the_general_path_do(world, tmp_path):
+    shutil.copytree(world / "actor", tmp_path / "copy")
+    common = ["algorithm=grpo", "group.size=4", "actor.lora_rank=4", "actor.learning_rate=2e-2"]
+    common += [function("letter_e"), "generation.max_answer_tokens=10", "guards.probe_answers=8"]
+    ways = {"fast": [], "plain": ["train.fast_path=false", f"reference.model={tmp_path / 'copy'}"]}
+    for name, own in ways.items():
+        trainer = trainer_for(configure(world, tmp_path / name, *common, *own))
+        with closing(trainer.recorder):
+            trainer.run(interrupted=lambda: False)
+    fast, plain = (rows(tmp_path / name) for name in ways)
+    assert abs(fast[-1]["kl"]) > 1e-2 and all(row["actor_grad_norm"] > 1e-3 for row in fast)
+    assert fast == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in plain]
 
 
 @pytest.mark.parametrize("static", [False, True])
