@@ -129,7 +129,8 @@ class TrainConfig(Section):
     micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass; gradients accumulate over passes. Default: 384 on a CPU, 4096 on a GPU."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The compute type. `auto` is fp32 on a CPU, and bf16 on a GPU that has it, else fp16."""
+    """The compute type. `auto` is bf16 on a GPU that has it, else fp16; on a CPU fp32, or
+    [bf16](speed.md#bf16-on-a-cpu) where that is faster."""
     schedule: Schedule = "constant_with_warmup"
     """The learning-rate schedule, as in transformers."""
     warmup_steps: int = Field(default=10, ge=0)

@@ -23,6 +23,8 @@ class Device:
     name: str = ""
     capability: tuple[int, int] | None = None
     """NVIDIA's compute capability; None on other hardware."""
+    bf16_instructions: bool = False
+    """Of a CPU. One without them emulates bf16, which is several times slower than fp32."""
 
     @property
     def supports_bf16(self) -> bool:
@@ -54,7 +56,9 @@ class Device:
 def describe_device(torch_device: torch.device | str) -> Device:
     device = torch.device(torch_device)
     if device.type != "cuda":
-        return Device(device.type)
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+        return Device(device.type, bf16_instructions=native and torch.backends.mkldnn.is_available())
     # ROCm also calls itself cuda, but numbers its cards another way.
     capability = None if torch.version.hip else torch.cuda.get_device_capability(device)
     return Device("cuda", torch.cuda.get_device_name(device), capability)

@@ -8,6 +8,7 @@ from datetime import timedelta
 from importlib.util import find_spec
 
 import torch
+from transformers import PreTrainedConfig
 
 from rlhf.config import Config
 from rlhf.core.errors import InputError
@@ -19,6 +20,8 @@ from rlhf.engine.plain import PlainEngine
 from rlhf.engine.ranks import Ranks
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WIDTH_FOR_BF16 = 512
+"""On a CPU a narrower model's step is not mostly matrix products, and casting would only add to it."""
 
 
 def start_engine(config: Config) -> tuple[Engine, list[str]]:
@@ -39,9 +42,13 @@ def plain_engine(config: Config) -> tuple[Engine, list[str]]:
     return PlainEngine(config.train, device, dtype), notes
 
 
-def choose_dtype(wanted: str, device: Device, supports_fp16: bool) -> tuple[str, list[str]]:
+def choose_dtype(
+    wanted: str, device: Device, supports_fp16: bool, suits_bf16: bool = False
+) -> tuple[str, list[str]]:
+    if wanted == "auto" and device.kind == "cpu":
+        return "bf16" if device.bf16_instructions and suits_bf16 else "fp32", []
     if wanted == "auto":
-        return "fp32" if device.kind == "cpu" else "bf16" if device.supports_bf16 else "fp16", []
+        return "bf16" if device.supports_bf16 else "fp16", []
     if wanted == "fp16" and not supports_fp16:
         return "fp32", [f"This device ({device.name or device.kind}) cannot run fp16: using fp32."]
     if wanted == "bf16" and device.kind != "cpu" and not device.supports_bf16:
@@ -56,9 +63,21 @@ def _prepare(
     require_kernels(described, torch.cuda.get_arch_list())
     if device.type == "cpu" and (warning := unused_gpu_warning()):
         logging.getLogger("rlhf").warning(warning)  # unlike a note, it shows in a caller's program too
-    dtype, notes = choose_dtype(config.train.dtype, described, supports_fp16)
+    suits_bf16 = described.bf16_instructions and _suits_bf16(config.actor.model)
+    dtype, notes = choose_dtype(config.train.dtype, described, supports_fp16, suits_bf16)
     where = "the CPU" if device.type == "cpu" else described
     return DTYPES[dtype], [*notes, f"Running on {where} in {dtype}, {processes}."]
+
+
+def _suits_bf16(location: str) -> bool:
+    """On a CPU. What is wrong with a model is told when it is loaded."""
+    try:
+        shape = PreTrainedConfig.get_config_dict(location)[0]
+    except (OSError, ValueError):
+        return False
+    shape = shape.get("text_config") or shape
+    # GPT-2's logits lie near -60, where bf16 moves in steps of a quarter of a nat.
+    return shape.get("model_type") != "gpt2" and int(shape.get("hidden_size") or 0) >= _WIDTH_FOR_BF16
 
 
 def _start_deepspeed(config: Config, launch: Launch) -> tuple[Engine, list[str]]:

@@ -109,3 +109,21 @@ torch.testing.assert_close((layer(rows), rows.grad, layer.weight.grad), expected
 """
     done = run(sys.executable, "-c", program)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("features", "family", "width", "dtype"),
+    [
+        ({"avx512_bf16": True}, "llama", 576, torch.bfloat16),
+        ({"avx512_bf16": True}, "gpt2", 768, torch.float32),
+        ({"amx_bf16": True}, "opt", 576, torch.bfloat16),
+        ({"avx512_bf16": True}, "llama", 128, torch.float32),
+        ({"avx512_f": True}, "llama", 576, torch.float32),
+    ],
+)
+def test_a_cpu_computes_in_bf16_only_with_the_instructions_and_a_model_that_suits_it(
+    tmp_path, monkeypatch, features, family, width, dtype
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}", "hidden_size": {width}}}')
+    assert plain_engine(configure(tmp_path, tmp_path / "run", f"actor.model={tmp_path}"))[0].dtype == dtype
