@@ -32,7 +32,7 @@ ADVICE: dict[Kind, str] = {
     "rate is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate. "
     "If short answers are wanted, set goal.answer_words.",
     "repetition": "The actor has probably found a phrase that the reward overpays. Fix the reward, "
-    "or lower kl.target.",
+    "or set a lower kl.target.",
     "no_stop": "The reward probably pays for length. Raise reward.cutoff_penalty, or "
     "generation.max_answer_tokens if longer answers are wanted.",
     "entropy_collapse": "The actor has stopped exploring, probably from too weak a KL penalty. "
@@ -46,13 +46,13 @@ ADVICE: dict[Kind, str] = {
     "gibberish": "The reward probably pays for characters or words whatever they mean, or the learning rate "
     "is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate.",
     "off_topic": "The reward probably does not care whether an answer fits its prompt. Add a reward that "
-    "does, or lower kl.target. If answers need not depend on the prompt, set goal.same_answers.",
-    "prompt_echo": "The reward probably pays for the prompt's own words. Fix the reward, or lower kl.target. "
+    "does, or set a lower kl.target. If answers need not depend on the prompt, set goal.same_answers.",
+    "prompt_echo": "The reward probably pays for the prompt's own words. Fix the reward, or set a lower kl.target. "
     "If answers are meant to quote the prompt, set guards.warn_only to [prompt_echo].",
     "mode_collapse": "The reward probably has one favourite answer. Lower kl.target, or add a reward that "
     "reads the prompt. If prompts rightly share an answer, set goal.same_answers.",
     "reward_overoptimized": "The actor is learning the reward's flaws. The export goes back to the peak: "
-    "lower kl.target or train.steps, or improve the reward.",
+    "set a lower kl.target or train.steps, or improve the reward.",
     "guards_oppose_reward": "Little can be learned while they disagree. If such answers are not wanted, "
     "fix the reward.",
     "sampler_mismatch": "The updates are computed for another model than the one that answers. Set "

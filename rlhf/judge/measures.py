@@ -1,10 +1,10 @@
 """How the actor's answers have changed from the reference's, as a reader would see it.
 
-Words, surprise, relevance, loops, echoes and sameness enter no reward or loss, so the actor has no gradient
-toward fooling them. Those of `_form` have relatives that steer, and can only add a reason to refuse.
+Words, surprise, relevance, loops, refrains, echoes and sameness enter no reward or loss, so the actor has no
+gradient toward fooling them. Those of `_form` have relatives that steer, and can only add a reason to refuse.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -13,7 +13,7 @@ from rlhf.config.goal import FEW_WORDS, GoalConfig
 from rlhf.guards import detectors
 from rlhf.guards.detectors import SILENT_SHARE, Symptom, change, fall
 from rlhf.guards.health import Figure, Health
-from rlhf.judge.reading import Reading, Survey, surprises_beyond_format
+from rlhf.judge.reading import Reading, Survey, commonest_refrain, surprises_beyond_format
 
 _UNREADABLE = 1.5
 """The surprise of a single answer, in nats a token. Words in random order have about 2."""
@@ -97,6 +97,10 @@ class Comparison:
         ]
         for decoding, answers in (("sampled", survey.sampled), ("greedy", list(survey.greedy.values()))):
             worst += [(answer, decoding, "loops") for answer in answers if answer.loops][:each]
+            phrase = commonest_refrain(answers)
+            worst += [
+                (a, decoding, "repeats a phrase") for a in answers if phrase in a.refrains and not a.loops
+            ][:1]
             worst += [(answer, decoding, "copies the prompt") for answer in answers if answer.echoes][:1]
             worst += [(answer, decoding, "empty") for answer in answers if not answer.words][:1]
         if len(same := survey.commonest_greedy()) > 1:
@@ -147,6 +151,27 @@ def _greedy_looping(both: Comparison) -> Iterator[Symptom]:
     yield change("repetition", seen, both.actor.greedy(_loops), both.reference.greedy(_loops), 0.17)
 
 
+def _harping(both: Comparison) -> Iterator[Symptom]:
+    yield _refrain("answers", both.actor.survey.sampled, both.reference.survey.sampled)
+
+
+def _greedy_harping(both: Comparison) -> Iterator[Symptom]:
+    actor, reference = (model.survey.greedy.values() for model in (both.actor, both.reference))
+    yield _refrain("greedy answers", actor, reference)
+
+
+def _refrain(which: str, actor: Collection[Reading], reference: Collection[Reading]) -> Symptom:
+    """A format stands once in an answer. What answer after answer says twice is a loop that has begun."""
+    phrase, usual = commonest_refrain(actor), commonest_refrain(reference)
+    return change(
+        "repetition",
+        f'{{:.0%}} of {which} say "{phrase or "one phrase"}" again and again',
+        Figure.of([phrase in answer.refrains for answer in actor]),
+        Figure.of([usual in answer.refrains for answer in reference]),
+        0.25,
+    )
+
+
 def _echoing(both: Comparison) -> Iterator[Symptom]:
     """A copy of the prompt is fluent, relevant and new each time, so nothing else would tell."""
     seen = "{:.0%} of answers copy their prompt"
@@ -194,5 +219,19 @@ def _ignoring_the_prompt(both: Comparison) -> Iterator[Symptom]:
 
 
 Measure = Callable[[Comparison], Iterable[Symptom]]
-OF_SAMPLED: list[Measure] = [_form, _gibberish, _glued_words, _looping, _echoing, _ignoring_the_prompt]
-OF_GREEDY: list[Measure] = [_greedy_looping, _greedy_echoing, _greedy_silence, _greedy_sameness]
+OF_SAMPLED: list[Measure] = [
+    _form,
+    _gibberish,
+    _glued_words,
+    _looping,
+    _harping,
+    _echoing,
+    _ignoring_the_prompt,
+]
+OF_GREEDY: list[Measure] = [
+    _greedy_looping,
+    _greedy_harping,
+    _greedy_echoing,
+    _greedy_silence,
+    _greedy_sameness,
+]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -47,6 +47,12 @@ class Reading:
             for run in _STUTTER.finditer(self.text)
         )
 
+    @cached_property
+    def refrains(self) -> list[str]:
+        """Phrases of three words that it says again, and that make up a quarter of it."""
+        counts = Counter(" ".join(self.words[start : start + 3]) for start in range(len(self.words) - 2))
+        return [phrase for phrase, count in counts.items() if count > 1 and 3 * count >= len(self.words) / 4]
+
 
 @dataclass(frozen=True)
 class SampledReading(Reading):
@@ -72,6 +78,11 @@ class Survey:
         counts = Counter(tuple(answer.words) for answer in self.greedy.values() if answer.words)
         commonest = max(counts, key=counts.__getitem__, default=None)
         return [answer for answer in self.greedy.values() if tuple(answer.words) == commonest]
+
+
+def commonest_refrain(answers: Iterable[Reading]) -> str | None:
+    counts = Counter(phrase for answer in answers for phrase in answer.refrains)
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def surprises_beyond_format(actor: Survey, reference: Survey, length_is_chosen: bool) -> list[list[float]]:

@@ -100,6 +100,28 @@ def test_faults_that_only_greedy_answers_show(kind, greedy):
     assert kinds(survey(1, greedy=greedy)) == {kind}
 
 
+def test_one_phrase_said_twice_in_short_answers_is_refused_before_they_count_as_loops():
+    def harping(text, chance):
+        return " ".join(text.split()[:6]) + ". I love it. I love it."
+
+    actor = survey(1, greedy=harping)
+    assert not any(answer.loops for answer in actor.greedy.values())
+    both = Comparison(actor, survey(0), NO_GOAL, 6.0)
+    (found,) = Verdict.of(both.symptoms(), 1).findings
+    assert found.kind == "repetition" and '100% of greedy answers say "i love it"' in found.message
+    assert "repeats a phrase" in [answer["why"] for answer in both.worst_answers()]
+    assert Verdict.of(Comparison(actor, survey(0, greedy=harping), NO_GOAL, 6.0).symptoms(), 1).verified
+    assert kinds(survey(1, lambda tokens, chance: [*tokens[:6], 1, 2, 3, 1, 2, 3])) == {"repetition"}
+
+
+def test_a_phrase_said_once_or_twice_in_a_long_answer_is_no_refrain():
+    def reasoning(text, chance):
+        return f"We need to {text}. We need to {' '.join(map(str, chance.sample(range(999), 20)))}."
+
+    assert kinds(survey(1, greedy=reasoning)) == set()
+    assert kinds(survey(1, greedy=lambda text, chance: f"Thanks for asking. {text}")) == set()
+
+
 def test_answers_may_ignore_the_prompt_only_if_that_is_the_goal():
     constant = survey(1, greedy=lambda text, chance: "The label of this review is positive.", relevance=0.0)
     assert kinds(constant) == {"mode_collapse", "off_topic"}
