@@ -47,8 +47,8 @@ ADVICE: dict[Kind, str] = {
     "is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate.",
     "off_topic": "The reward probably does not care whether an answer fits its prompt. Add a reward that "
     "does, or set a lower kl.target. If answers need not depend on the prompt, set goal.same_answers.",
-    "prompt_echo": "The reward probably pays for the prompt's own words. Fix the reward, or set a lower kl.target. "
-    "If answers are meant to quote the prompt, set guards.warn_only to [prompt_echo].",
+    "prompt_echo": "The reward probably pays for the prompt's own words. Fix the reward, or set a lower "
+    "kl.target. If answers are meant to quote the prompt, set guards.warn_only to [prompt_echo].",
     "mode_collapse": "The reward probably has one favourite answer. Lower kl.target, or add a reward that "
     "reads the prompt. If prompts rightly share an answer, set goal.same_answers.",
     "reward_overoptimized": "The actor is learning the reward's flaws. The export goes back to the peak: "
