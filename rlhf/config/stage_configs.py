@@ -39,17 +39,23 @@ def _common(config: Config, stage: Stage, made: dict[str, str]) -> dict[str, Any
     settings.pop("pipeline", None)
     for name, location in made.items():
         settings[name] |= {"model": location, "revision": None}
-    own_data = getattr(config.pipeline, stage).get("data")
     if not (config.data.deepspeed_chat_split or config.data.shares):
         settings["data"]["shares"] = _SHARES
-    if isinstance(own_data, dict) and "path" in own_data:
+    if _sets(config, stage, "data", "path"):
         settings["data"]["shares"] = None
+    if _sets(config, stage, "train", "steps"):  # common passes would take their place
+        settings.get("train", {}).pop("data_passes", None)
     if stage == "rl":
         reward = {key: value for key, value in settings["reward"].items() if key not in REWARD_TRAINING_KEYS}
         return settings | {"reward": reward}
     settings.get("eval", {}).pop("reward", None)
     unused = (*RL_SECTIONS, *(["reward"] if stage == "sft" else []))
     return {key: value for key, value in settings.items() if key not in unused}
+
+
+def _sets(config: Config, stage: Stage, section: str, key: str) -> bool:
+    own = getattr(config.pipeline, stage).get(section)
+    return isinstance(own, dict) and key in own
 
 
 def _given(value: Any) -> Any:

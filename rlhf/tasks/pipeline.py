@@ -40,7 +40,7 @@ def run_first_stages(
             if result.exit_code or any(ranks.gather(observer.has_seen_enough)):
                 return result
             if not (result.evaluation and result.evaluation["learned"]):
-                return _stopped(result, stage)
+                return _stopped(result, stage, own)
             observer.note(result.message)
     return configs["rl"]
 
@@ -71,10 +71,11 @@ def _finished(config: Config) -> str:
     )
 
 
-def _stopped(result: Result, stage: Stage) -> Result:
+def _stopped(result: Result, stage: Stage, config: Config) -> Result:
+    length = "data_passes" if config.train.data_passes else "steps"
     message = (
         f"The pipeline stops: {_TITLES[stage]} learned nothing. {result.message} Raise "
-        f"pipeline.{stage}.train.steps or the learning rate and go on with --resume, or give the stage a "
-        "share of 0 in data.shares to leave it out."
+        f"pipeline.{stage}.train.{length} or the learning rate and go on with --resume. Or start a new "
+        "run with more rows, or with a share of 0 in data.shares to leave the stage out."
     )
     return replace(result, status="stopped", message=message, exit_code=3)

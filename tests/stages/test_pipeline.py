@@ -97,3 +97,12 @@ def test_check_shows_what_each_stage_reads(world, pairs, tmp_path):
     assert sum(own["train"] + own["held_out"] for own in stages.values()) == 600
     assert "Assistant:⟦ Gladly." in stages["sft"]["examples"][0] and stages["reward"]["run_seconds"] > 0
     assert "⟦beats⟧" in CliRunner().invoke(app, ["check", str(config), "task=reward"]).stdout
+
+
+def stages_with(folder, *overrides):
+    return stage_configs(stage_config("pipeline", "base", "d", folder, *overrides), folder)
+
+
+def test_a_stages_own_steps_win_over_common_passes(tmp_path):
+    stages = stages_with(tmp_path, "train.data_passes=1", "pipeline.rl.train.steps=100")
+    assert [own.train.data_passes for own in stages.values()] == [1, 1, None]
