@@ -20,6 +20,7 @@ def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[St
     shares = config.data.shares or config.data.deepspeed_chat_split or _SHARES
     configs, made = {}, dict[str, str]()
     for stage, share in zip(STAGES, shares_of(shares), strict=True):
+        has_own_data = _sets(config, stage, "data", "path")
         if not share:
             continue
         own_folder = folder if stage == "rl" else folder / f"{STAGES.index(stage) + 1}-{stage}"
@@ -28,6 +29,11 @@ def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[St
             configs[stage] = with_overrides(settings | {"task": stage, "output_dir": str(own_folder)})
         except InputError as error:
             raise InputError(f"In the pipeline's stage {stage}: {error}") from None
+        if configs[stage].seed != config.seed and not has_own_data:
+            raise InputError(
+                f"pipeline.{stage}.seed would give that stage the others' prompts, since the seed divides "
+                "the data. Set seed at the top level."
+            )
         if name := _EXPORTS.get(stage):
             made[name] = str(own_folder / name if trained else configs[stage].learners[name].model)
     return configs

@@ -106,3 +106,9 @@ def stages_with(folder, *overrides):
 def test_a_stages_own_steps_win_over_common_passes(tmp_path):
     stages = stages_with(tmp_path, "train.data_passes=1", "pipeline.rl.train.steps=100")
     assert [own.train.data_passes for own in stages.values()] == [1, 1, None]
+
+
+def test_a_stage_cannot_divide_the_data_by_a_seed_of_its_own(tmp_path):
+    with pytest.raises(InputError, match="others' prompts"):
+        stages_with(tmp_path, "pipeline.rl.seed=7")
+    assert stages_with(tmp_path, "pipeline.rl.seed=7", "pipeline.rl.data.path=own")["rl"].seed == 7
