@@ -16,12 +16,12 @@ _EXPORTS = {"sft": "actor", "reward": "reward"}
 
 
 def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[Stage, Config]:
-    """A stage with no share of the data is left out. Unless `trained`, each starts from the first models."""
+    """A stage with no data is left out. Unless `trained`, each starts from the first models."""
     shares = config.data.shares or config.data.deepspeed_chat_split or _SHARES
     configs, made = {}, dict[str, str]()
     for stage, share in zip(STAGES, shares_of(shares), strict=True):
         has_own_data = _sets(config, stage, "data", "path")
-        if not share:
+        if not (share or has_own_data):
             continue
         own_folder = folder if stage == "rl" else folder / f"{STAGES.index(stage) + 1}-{stage}"
         settings = _merged(_common(config, stage, made), getattr(config.pipeline, stage))
@@ -49,6 +49,8 @@ def _common(config: Config, stage: Stage, made: dict[str, str]) -> dict[str, Any
         settings["data"]["shares"] = _SHARES
     if _sets(config, stage, "data", "path"):
         settings["data"]["shares"] = None
+        if config.data.deepspeed_chat_split:  # it stays set, for the speaker cues
+            settings["data"]["deepspeed_chat_split"] = ",".join(str(int(each == stage)) for each in STAGES)
     if _sets(config, stage, "train", "steps"):  # common passes would take their place
         settings.get("train", {}).pop("data_passes", None)
     if stage == "rl":

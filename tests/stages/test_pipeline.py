@@ -112,3 +112,10 @@ def test_a_stage_cannot_divide_the_data_by_a_seed_of_its_own(tmp_path):
     with pytest.raises(InputError, match="others' prompts"):
         stages_with(tmp_path, "pipeline.rl.seed=7")
     assert stages_with(tmp_path, "pipeline.rl.seed=7", "pipeline.rl.data.path=own")["rl"].seed == 7
+
+
+def test_a_stage_with_its_own_data_needs_no_share_and_reads_all_of_it(tmp_path):
+    own = "pipeline.sft.data.path=own"
+    assert stages_with(tmp_path, own, "data.shares=0,1,1")["sft"].data.shares is None
+    stages = stages_with(tmp_path, own, "data.deepspeed_chat_split=2,4,4")
+    assert [each.data.deepspeed_chat_split for each in stages.values()] == ["1,0,0", "2,4,4", "2,4,4"]
