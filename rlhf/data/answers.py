@@ -33,12 +33,16 @@ class Answers(NamedTuple):
 
 
 def answered_requests(
-    rows: Iterable[Row], column: str | None, config: DataConfig, stage: Stage, notes: Notes
+    rows: Iterable[Row], column: str | None, config: DataConfig, stage: Stage, notes: Notes, evaluates: bool
 ) -> Iterator[Request]:
     """But for RL, the prompt may be blank."""
     rows = iter(rows)
     head = list(islice(rows, ROWS_TO_RECOGNISE))
     if not head:
+        return
+    if stage == "rl" and evaluates and "chosen" not in map(plain_name, head[0].values):
+        # No other stage shares these prompts, so they need no answers.
+        yield from read_requests(chain(head, rows), column, notes, config.whole_rows)
         return
     column = None if column and plain_name(column) == "chosen" else column
     layout = _Columns(head, column, config.answer_column, stage)

@@ -64,7 +64,7 @@ def load_prompts(
         if portion.shares:
             count = sum(1 for _ in _rows(source, stage, Notes())) if source.files else len(source.dataset)
             rows = portion.of(rows, count, stage, seed, source_notes)
-        requests = _requests(rows, source, config, stage, source_notes)
+        requests = _requests(rows, source, config, stage, source_notes, portion.evaluates)
         if config.shares and not portion.evaluates:
             requests = share_of(requests, config.shares, stage, seed, source_notes)
         for prompt in convert(requests, encoder, config, source_notes, unread):
@@ -107,11 +107,16 @@ def load_prompts(
 
 
 def _requests(
-    rows: Iterable[Row], source: Source, config: DataConfig, stage: Stage, notes: Notes
+    rows: Iterable[Row],
+    source: Source,
+    config: DataConfig,
+    stage: Stage,
+    notes: Notes,
+    evaluates: bool = False,
 ) -> Iterator[Request]:
     if stage == "rl" and not config.shares:
         return read_requests(rows, source.config.column, notes, config.whole_rows)
-    return answered_requests(rows, source.config.column, config, stage, notes)
+    return answered_requests(rows, source.config.column, config, stage, notes, evaluates)
 
 
 def _rows(source: Source, stage: Stage, notes: Notes) -> Iterator[Row]:

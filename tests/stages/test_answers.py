@@ -11,7 +11,7 @@ from rlhf.data.prompts import load_prompts
 from rlhf.engine.start import plain_engine
 from rlhf.tasks.supervised.fine_tuning import FineTuning
 from rlhf.tasks.supervised.preferences import Preferences
-from tests.data.helpers import PLAIN, byte_tokenizer, write_jsonl
+from tests.data.helpers import PLAIN, byte_tokenizer, load, texts, write_jsonl
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>\n{% endfor %}"
@@ -166,3 +166,11 @@ def test_no_prompt_is_in_two_stages_or_both_trained_on_and_held_out(read):
     assert all(parts) and sum(map(len, parts)) == len(set().union(*parts)) == 60
     assert len(sets[1].held_out) == 2 * len(parts[3])
     assert ANSWERS not in sets[2].train[0].columns
+
+
+@pytest.mark.parametrize(
+    "row", [{"prompt": "new"}, {"messages": turns("new")}, {"chosen": "new a", "rejected": "new b"}]
+)
+def test_rl_on_a_share_holds_out_prompts_with_or_without_answers(pairs, tmp_path, row):
+    data = load(pairs, shares="3,4,3", held_out_path=write_jsonl(tmp_path / "own.jsonl", [row]))
+    assert texts(data.held_out) == ["new"]
