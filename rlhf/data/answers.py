@@ -97,8 +97,10 @@ class _Columns:
             notes.count("Left out {rows} with a missing answer", row.place)
             return None
         if isinstance(sides[0], str):
-            is_whole = is_blank(given) or (self._is_plain_text and sides[0] == given)
+            is_lone = self._is_plain_text or own in CONVERSATION_NAMES
+            is_whole = is_blank(given) or (is_lone and sides[0] == given)
         else:
+            sides = [_after_context(given, side) for side in sides]
             is_whole = sides[0] == given or any(turn["role"] != "assistant" for turn in sides[0][:1])
         prompt, sides = _shared_and_own(sides, row.place) if is_whole else (given, _without(given, sides))
         if not all(isinstance(side, str) or side for side in sides):
@@ -117,7 +119,7 @@ class _Columns:
         wanted = [*(name for name in self._answer_names if name != own), *whole, *CONVERSATION_NAMES]
         name = next((name for name in wanted if name in present), None)
         if name == "instances":  # Self-Instruct's
-            first = (cells.unpacked(fields[name]) or [None])[0]
+            first = listed[0] if isinstance(listed := cells.unpacked(fields[name]), list) and listed else None
             return [cells.as_text(first.get("output"), place)] if isinstance(first, dict) else []
         names = _PAIR_NAMES if name == "chosen" or self._stage == "reward" else (name,)
         return [_content(fields[name], place) for name in names if name in present]
@@ -129,6 +131,14 @@ def _content(value: Any, place: str) -> Content:
     if cells.is_message(value):
         value = [value]
     return cells.as_messages(value, place) if isinstance(value, list) else cells.as_text(value, place)
+
+
+def _after_context(prompt: Content, side: Content) -> Content:
+    """A prompt may hold only what comes before the question, such as a system message."""
+    if isinstance(prompt, str) or isinstance(side, str) or not (prompt and side):
+        return side
+    goes_on = prompt[-1]["role"] != "user" and side[0]["role"] in ("user", "tool") and side[0] not in prompt
+    return prompt + side if goes_on else side
 
 
 def _without(prompt: Content, sides: list[Content]) -> list[Content]:

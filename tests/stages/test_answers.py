@@ -79,6 +79,12 @@ TWO_ANSWERS = "[user]q</s>\n[assistant]⟦a</s>⟧\n[user]r</s>\n[assistant]⟦b
         ),
         ({"system": "s", "messages": turns("q", "a")}, "[system]s</s>\n[user]q</s>\n[assistant]⟦a</s>⟧"),
         ({"text": "ab"}, "<s>⟦ab</s>⟧"),
+        ({"conversation": "ab"}, "<s>⟦ab</s>⟧"),
+        ({"prompt": turns("q", "a"), "chosen": turns("r", "b"), "rejected": turns("r", "c")}, TWO_ANSWERS),
+        (
+            {"prompt": [{"role": "system", "content": "s"}], "completion": turns("q", "a")},
+            "[system]s</s>\n[user]q</s>\n[assistant]⟦a</s>⟧",
+        ),
     ],
 )
 def test_layouts_with_a_template(read, row, expected):
@@ -147,6 +153,7 @@ def test_pairs_that_cannot_be_told_apart_are_counted_and_left_out(read):
     ("task", "row", "message"),
     [
         ("sft", {"prompt": "q", "label": "a"}, "no column of answers.*data.answer_column"),
+        ("sft", {"instruction": "i", "instances": {"output": ["a"]}}, "1 row with a missing answer"),
         ("reward", {"prompt": "q", "chosen": "a"}, "need the columns 'chosen' and 'rejected'"),
         ("reward", {"chosen": "a", "rejected": "b", "margin": "wide"}, "line 1: the margin 'wide'"),
         ("reward", {"chosen": "a", "rejected": turns("q", "a")}, "Write both alike"),
