@@ -93,7 +93,7 @@ class _Columns:
         fields = {name: row.values[key] for name, key in keys.items()}
         own = next((name for name in self._prompt_names if name in fields and name != "chosen"), None)
         given = _content(fields[own], row.place) if own else ""
-        if len(sides := self._sides(fields, own, row.place)) < (2 if self._stage == "reward" else 1):
+        if len(sides := self._sides(fields, own, row.place, notes)) < (2 if self._stage == "reward" else 1):
             notes.count("Left out {rows} with a missing answer", row.place)
             return None
         if isinstance(sides[0], str):
@@ -113,11 +113,15 @@ class _Columns:
             values[keys[own] if own else "prompt"] = prompt
         return Row(row.place, values)
 
-    def _sides(self, fields: dict[str, Any], own: str | None, place: str) -> list[Content]:
+    def _sides(self, fields: dict[str, Any], own: str | None, place: str, notes: Notes) -> list[Content]:
         present = [name for name, value in fields.items() if value is not None and value == value]
         whole = [own] if own and self._is_plain_text else []
         wanted = [*(name for name in self._answer_names if name != own), *whole, *CONVERSATION_NAMES]
-        name = next((name for name in wanted if name in present), None)
+        name, *rivals = [name for name in wanted if name in present] or [None]
+        rivals = [rival for rival in rivals if rival != own]
+        if rivals and self._stage == "sft" and name != "chosen" and self._answer_names is _ANSWER_NAMES:
+            fix = "data.answer_column chooses"
+            notes.count(f"Took the answer of {{rows}} from '{name}', not from '{rivals[0]}'; {fix}", place)
         if name == "instances":  # Self-Instruct's
             first = listed[0] if isinstance(listed := cells.unpacked(fields[name]), list) and listed else None
             return [cells.as_text(first.get("output"), place)] if isinstance(first, dict) else []

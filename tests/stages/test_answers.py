@@ -181,3 +181,10 @@ def test_no_prompt_is_in_two_stages_or_both_trained_on_and_held_out(read):
 def test_rl_on_a_share_holds_out_prompts_with_or_without_answers(pairs, tmp_path, row):
     data = load(pairs, shares="3,4,3", held_out_path=write_jsonl(tmp_path / "own.jsonl", [row]))
     assert texts(data.held_out) == ["new"]
+
+
+def test_a_choice_between_columns_of_answers_is_said(read):
+    rows = [{"problem": "q", "solution": " since", "answer": " 4"}]
+    assert "from 'answer', not from 'solution'" in " ".join(read(rows).data.notes)
+    chosen = read(rows, "data.answer_column=solution")
+    assert shown(chosen) == ["<s>q⟦ since</s>⟧"] and not chosen.data.notes
