@@ -85,4 +85,9 @@ def _exchanges(prompt: Prompt, answers: Answers) -> list[tuple[Content, Message]
     turns = [*prompt.conversation(), *following]
     question = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0)
     first = question + 1 if answers.is_conversation else len(turns) - len(following)
-    return [(turns[:at], turns[at]) for at in range(first, len(turns)) if turns[at]["role"] == "assistant"]
+    return [(turns[:at], turns[at]) for at in range(first, len(turns)) if is_answer(turns[at])]
+
+
+def is_answer(turn: Message) -> bool:
+    """An empty turn would teach saying nothing. One with more fields may call a tool."""
+    return turn["role"] == "assistant" and bool(turn["content"].strip() or len(turn) > 2)

@@ -188,3 +188,11 @@ def test_a_choice_between_columns_of_answers_is_said(read):
     assert "from 'answer', not from 'solution'" in " ".join(read(rows).data.notes)
     chosen = read(rows, "data.answer_column=solution")
     assert shown(chosen) == ["<s>q⟦ since</s>⟧"] and not chosen.data.notes
+
+
+def test_no_empty_answer_is_taught_by_an_empty_turn_or_a_tool_call(read):
+    task = read([{"messages": turns("q", "", "r", "b")}], tokenizer=CHAT)
+    assert shown(task) == [TWO_ANSWERS.replace("⟦a</s>⟧", "</s>")]
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+    with pytest.raises(InputError, match="1 row with a tool call"):
+        read([{"prompt": "q", "chosen": [call], "rejected": "no"}], task="reward", tokenizer=byte_tokenizer())

@@ -68,6 +68,10 @@ class Preferences(SupervisedTask[Contests]):
 
     def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
         sides, limit = _sides(row), f"{self.reader.limit} tokens (data.max_tokens)"
+        if any(not isinstance(side, str) and "tool_calls" in side[-1] for side in row.columns[ANSWERS].sides):
+            # Only an answer's text is read, so a preferred call would teach that the empty answer wins.
+            notes.count("Left out {rows} with a tool call for an answer", place)
+            return False
         chosen, rejected = self._real(row)
         is_cut = max(len(chosen), len(rejected)) >= self.reader.limit
         if chosen == rejected and is_cut and sides[0] != sides[1]:
