@@ -118,3 +118,7 @@ def test_step_3_takes_the_output_folders_of_steps_1_and_2(world, pairs, tmp_path
     sizes = ["--max_prompt_seq_len", "32", "--max_answer_seq_len", "24", "guards.probe_answers=8"]
     config = translate([*common, *models, *sizes, "--output_dir", str(tmp_path / "3")], 1)[0]
     assert observed_run(config, False, Listener()).status == "completed"
+
+
+def test_the_first_steps_say_that_step_3_needs_their_seed():
+    assert "step 3 --seed 1234" in " ".join(translate_first_step(1, ["--model_name_or_path", "m"], 1)[1])

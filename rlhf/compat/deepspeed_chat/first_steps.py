@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf.compat.deepspeed_chat.flags import END_OF_TEXT, CommandLine, parse
+from rlhf.compat.deepspeed_chat.flags import END_OF_TEXT, FLAGS, CommandLine, parse
 from rlhf.compat.deepspeed_chat.notes import idle_notes
 from rlhf.compat.deepspeed_chat.settings import learner_settings
 from rlhf.config import Config, with_overrides
@@ -29,6 +29,8 @@ def translate_first_step(step: int, argv: Sequence[str], world_size: int) -> tup
     notes = [*idle_notes(command, config, _idle_in_this_run(command)), _DIFFERENCES[step]]
     if flags.lora_dim and not flags.only_optimize_lora:
         notes.append("--lora_dim freezes all the base weights, as --only_optimize_lora does.")
+    if "seed" not in command.given and config.seed != FLAGS["seed"]["default"]:
+        notes.append(f"Give step 3 --seed {config.seed}: with its default, its rows overlap this step's.")
     return config, notes, flags.resume
 
 
