@@ -97,6 +97,12 @@ def test_int8_weights_are_refused_with_the_cause(base, pairs, tmp_path):
         run_stage("sft", tmp_path / "int8", pairs, tmp_path / "run", "actor.lora_rank=2")
 
 
+def test_an_encoder_is_refused(world, pairs, tmp_path):
+    tiny_model(world, tmp_path / "bert", "bert")
+    with pytest.raises(InputError, match="is an encoder"):
+        run_stage("sft", tmp_path / "bert", pairs, tmp_path / "run")
+
+
 def finished(trainer):
     with closing(trainer.recorder):
         return finish(trainer.supervisor, trainer.run(lambda: False))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from rlhf.config import Config
 from rlhf.core.errors import InputError
@@ -22,6 +23,7 @@ from rlhf.engine.base import Engine
 from rlhf.guards.health import Figure
 from rlhf.guards.verdict import Verdict
 from rlhf.loop.task import Evaluation
+from rlhf.models import files
 from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
 from rlhf.models.batch import Span, SpanModel
 from rlhf.models.loading import LoadOptions
@@ -40,6 +42,12 @@ class FineTuning(SupervisedTask[Predictions]):
     logged = ("loss",)
 
     def __init__(self, config: Config, tokenizer: Any, engine: Engine, note: Callable[[str], None]) -> None:
+        shape = files.read_config(config.actor.model)
+        if type(shape) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(shape, "is_decoder", False):
+            raise InputError(
+                f"'{config.actor.model}' is an encoder, which sees the tokens that it is to predict. "
+                "Set actor.model to a causal language model."
+            )
         self._limit = config.data.max_tokens or 0
         self._demonstrator = Demonstrator(PromptEncoder(tokenizer, config.data.chat_template), self._limit)
         if not self._demonstrator.end_ids:
