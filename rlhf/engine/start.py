@@ -6,11 +6,14 @@ import os
 import sys
 from datetime import timedelta
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig
 
 from rlhf.config import Config
+from rlhf.config.held import Held
+from rlhf.config.paths import anchored
 from rlhf.core.errors import InputError
 from rlhf.core.launcher import Launch, find_launch, rendezvous
 from rlhf.engine.base import Engine
@@ -63,21 +66,26 @@ def _prepare(
     require_kernels(described, torch.cuda.get_arch_list())
     if device.type == "cpu" and (warning := unused_gpu_warning()):
         logging.getLogger("rlhf").warning(warning)  # unlike a note, it shows in a caller's program too
-    suits_bf16 = described.bf16_instructions and _suits_bf16(config.actor.model)
+    suits_bf16 = config.train.dtype == "auto" and described.bf16_instructions and _suits_bf16(config)
     dtype, notes = choose_dtype(config.train.dtype, described, supports_fp16, suits_bf16)
     where = "the CPU" if device.type == "cpu" else described
     return DTYPES[dtype], [*notes, f"Running on {where} in {dtype}, {processes}."]
 
 
-def _suits_bf16(location: str) -> bool:
+def _suits_bf16(config: Config) -> bool:
     """On a CPU. What is wrong with a model is told when it is loaded."""
+    config = anchored(config, [Path.cwd()])
+    model = config.reward.model if config.task == "reward" else config.actor.model
     try:
-        shape = PreTrainedConfig.get_config_dict(location)[0]
-    except (OSError, ValueError):
+        if isinstance(model, Held):
+            shape = model.given.config.to_dict()
+        else:
+            shape = PreTrainedConfig.get_config_dict(str(model))[0]
+        shape = shape.get("text_config") or shape
+        # GPT-2's logits lie near -60, where bf16 moves in steps of a quarter of a nat.
+        return shape.get("model_type") != "gpt2" and int(shape.get("hidden_size") or 0) >= _WIDTH_FOR_BF16
+    except (OSError, ValueError, TypeError, AttributeError):
         return False
-    shape = shape.get("text_config") or shape
-    # GPT-2's logits lie near -60, where bf16 moves in steps of a quarter of a nat.
-    return shape.get("model_type") != "gpt2" and int(shape.get("hidden_size") or 0) >= _WIDTH_FOR_BF16
 
 
 def _start_deepspeed(config: Config, launch: Launch) -> tuple[Engine, list[str]]:

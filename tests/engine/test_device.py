@@ -3,8 +3,10 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from rlhf import InputError
+from rlhf.config import with_overrides
 from rlhf.engine.device import Device, require_kernels
 from rlhf.engine.start import plain_engine
 from tests.helpers import ROOT, configure, run
@@ -127,3 +129,33 @@ def test_a_cpu_computes_in_bf16_only_with_the_instructions_and_a_model_that_suit
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     (tmp_path / "config.json").write_text(f'{{"model_type": "{family}", "hidden_size": {width}}}')
     assert plain_engine(configure(tmp_path, tmp_path / "run", f"actor.model={tmp_path}"))[0].dtype == dtype
+
+
+@pytest.fixture
+def chosen_type(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    common = {"task": "sft", "data": {"path": "rows.jsonl"}}
+    return lambda **settings: plain_engine(with_overrides(common | settings))[0].dtype
+
+
+@no_gpu
+def test_the_type_follows_the_trained_model_however_it_is_given(tmp_path, monkeypatch, chosen_type):
+    wide, narrow = (LlamaConfig(hidden_size=width, num_hidden_layers=1) for width in (512, 128))
+    wide.save_pretrained(tmp_path / "wide")
+    narrow.save_pretrained(tmp_path / "narrow")
+    with torch.device("meta"):
+        loaded = AutoModelForCausalLM.from_config(wide)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    actor, reward = ({"model": str(tmp_path / name)} for name in ("wide", "narrow"))
+    assert [
+        chosen_type(actor={"model": loaded}),
+        chosen_type(actor={"model": "~/wide"}),
+        chosen_type(task="reward", actor=actor, reward=reward),
+    ] == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+@no_gpu
+@pytest.mark.parametrize("text", ["[]", '{"hidden_size": "wide"}', '{"text_config": 3}'])
+def test_a_broken_config_is_left_for_loading_to_name(tmp_path, chosen_type, text):
+    (tmp_path / "config.json").write_text(text)
+    assert chosen_type(actor={"model": str(tmp_path)}) == torch.float32
