@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -97,7 +97,9 @@ def _load_adapted(auto_class: Any, location: str, base: str, options: LoadOption
         if head in supplied:
             config.num_labels = len(supplied[head])
     try:
-        model = from_pretrained(auto_class, base, config, options, supplied=supplied)
+        # Rounded only once merged, so that an export can tell the exact weights by their rounding.
+        exact = replace(options, dtype=torch.float32)
+        model = from_pretrained(auto_class, base, config, exact, supplied=supplied)
     except InputError as error:
         raise InputError(f"Cannot load the adapter '{location}' on its base: {error}") from error
     with files.loading(location), warnings.catch_warnings(action="ignore"):
@@ -106,7 +108,10 @@ def _load_adapted(auto_class: Any, location: str, base: str, options: LoadOption
         adapted = PeftModel.from_pretrained(model, name, revision=revision, torch_device="cpu")
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         refuse(location, "lacks the weights", set(expected) - set(saved))
-        return adapted.merge_and_unload().requires_grad_(True).eval()
+        merged = adapted.merge_and_unload()
+    for weight in merged.parameters():  # not the buffers: RoPE's frequencies stay in fp32
+        weight.data = weight.data.to(options.dtype)
+    return merged.requires_grad_(True).eval()
 
 
 def _make_room_for_added_tokens(model: Any, location: str, saved: dict[str, Tensor]) -> None:
