@@ -179,6 +179,30 @@ def test_lean_decoding_equals_transformers_with_adapters_biases_and_norms(
         assert (lean - plain).norm() < (1e-4 if dtype == torch.float32 else 0.04) * plain.norm()
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"scale_attn_weights": False},
+        {"reorder_and_upcast_attn": True},
+        {"add_cross_attention": True},
+    ],
+    ids=lambda variant: next(iter(variant)),
+)
+def test_gpt2s_variants_decode_as_a_plain_forward_pass(world, tmp_path, monkeypatch, vocabulary, variant):
+    monkeypatch.setattr("rlhf.engine.cpu.linear._LARGE_WEIGHT", 0)
+    monkeypatch.setattr("rlhf.models.lean._TOKENS_WORTH_REPACKING", {torch.float32: 1})
+    plain = tiny_model(world, tmp_path, "gpt2", **variant)
+    model = placed(load_language_model(str(tmp_path), LoadOptions()))
+    with Operators() as called:
+        answers = answers_of(model, vocabulary, [span.tokens for span in SPANS], max_answer_tokens=6)
+    if ONEDNN and model.module.packed:
+        assert torch.ops.mkldnn._reorder_linear_weight.default in called.seen
+    for answer in answers:
+        logprobs = plain(T([answer.span.tokens])).logits[0, answer.span.first :].log_softmax(-1)
+        assert torch.allclose(answer.logprobs, logprobs[range(len(answer.tokens)), answer.tokens], atol=1e-4)
+
+
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 9, "temperature": 0.7}])
 def test_a_cpus_shortcuts_in_sampling_change_no_answer(world, tmp_path, monkeypatch, vocabulary, settings):
     tiny_model(world, tmp_path, "llama")
@@ -271,6 +295,31 @@ def test_gradients_in_bf16_equal_those_of_plain_autocast(world, tmp_path, family
         learner.backward(learner(batch).float().log_softmax(-1)[:, 7].sum())
     found, expected = (torch.cat([w.grad.flatten() for w in model.parameters()]) for model in (ours, plain))
     assert (found - expected).norm() < 0.04 * expected.norm()
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}, {"lora_rank": 4}], ids=str)
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_gradients_summed_in_place_in_bf16_equal_autograds(world, tmp_path, role, options):
+    tiny_model(world, tmp_path, "opt")
+    settings = LearnerConfig(**options)
+
+    def gradients(in_place):
+        torch.manual_seed(0)
+        loaded_as = torch.bfloat16 if settings.lora_rank else torch.float32
+        module = load_language_model(str(tmp_path), LoadOptions(loaded_as))
+        if role == "critic":
+            module = ValueModel(module.transformer.base_model, Head(torch.randn(1, 32)))
+        make_trainable(module, settings)
+        trained = [weight for weight in module.parameters() if weight.requires_grad]
+        for weight in trained:
+            weight.data += 0.05 * torch.randn_like(weight)  # half of an adapter starts at 0
+        engine = PlainEngine(TrainConfig(micro_batch_tokens=8, fast_path=in_place), CPU, torch.bfloat16)
+        learner = engine.learner(module, settings)
+        for _, batch in micro_batches(learner, SPANS):
+            learner.backward(learner(batch).float().square().mean())
+        return [weight.grad for weight in trained]
+
+    torch.testing.assert_close(gradients(True), gradients(False), atol=1e-5, rtol=1e-4)
 
 
 def test_a_weight_that_is_never_used_does_not_decay(world):

@@ -151,3 +151,21 @@ def test_sampled_and_greedy_answers_in_one_batch_equal_those_apart(world, tmp_pa
         max_answer_tokens=config.generation.max_answer_tokens,
     )
     assert greedy == sampler.greedy_texts(actor, prompts) == [answer.text for answer in by_argmax]
+
+
+def test_an_evaluation_from_the_judges_answers_equals_one_that_samples_its_own(world, tmp_path):
+    def evaluated(reuse):
+        short = ["eval.answers=12", "guards.probe_answers=8", "generation.max_answer_tokens=8"]
+        trainer = trainer_for(configure(world, tmp_path / str(reuse), *short))
+        with closing(trainer.recorder):
+            task, chance = trainer.task, torch.manual_seed(0)
+            for weight in task.actor.module.parameters():
+                weight.data += 0.003 * torch.randn(weight.shape, generator=chance)
+            admitted = task.verdict(1, final=True).rollouts[0], task.judge.held_out_reference
+            assert all(admitted)
+            return task.evaluator.evaluate(task.actor, *(admitted if reuse else ()))
+
+    reused, own = evaluated(True), evaluated(False)
+    assert reused["examples"] == own["examples"]
+    parts = ("actor", "reference", "kl")
+    torch.testing.assert_close([reused[p] for p in parts], [own[p] for p in parts], atol=1e-4, rtol=0)
