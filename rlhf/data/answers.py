@@ -96,12 +96,12 @@ class _Columns:
         if len(sides := self._sides(fields, own, row.place, notes)) < (2 if self._stage == "reward" else 1):
             notes.count("Left out {rows} with a missing answer", row.place)
             return None
-        if isinstance(sides[0], str):
+        sides = [_after_context(given, side) for side in sides]
+        if isinstance(first := sides[0], str):
             is_lone = self._is_plain_text or own in CONVERSATION_NAMES
-            is_whole = is_blank(given) or (is_lone and sides[0] == given)
+            is_whole = is_blank(given) or (is_lone and first == given)
         else:
-            sides = [_after_context(given, side) for side in sides]
-            is_whole = sides[0] == given or any(turn["role"] != "assistant" for turn in sides[0][:1])
+            is_whole = first == given or any(turn["role"] != "assistant" for turn in first[:1])
         prompt, sides = _shared_and_own(sides, row.place) if is_whole else (given, _without(given, sides))
         if not all(isinstance(side, str) or side for side in sides):
             notes.count("Left out {rows} with no assistant's turn after a question", row.place)
@@ -117,8 +117,8 @@ class _Columns:
         present = [name for name, value in fields.items() if value is not None and value == value]
         whole = [own] if own and self._is_plain_text else []
         wanted = [*(name for name in self._answer_names if name != own), *whole, *CONVERSATION_NAMES]
-        name, *rivals = [name for name in wanted if name in present] or [None]
-        rivals = [rival for rival in rivals if rival != own]
+        found = [name for name in wanted if name in present]
+        name, rivals = next(iter(found), None), [rival for rival in found[1:] if rival != own]
         if rivals and self._stage == "sft" and name != "chosen" and self._answer_names is _ANSWER_NAMES:
             fix = "data.answer_column chooses"
             notes.count(f"Took the answer of {{rows}} from '{name}', not from '{rivals[0]}'; {fix}", place)

@@ -20,6 +20,8 @@ def describe_gain(evaluation: Evaluation | None, has_warned: Callable[[str], boo
     causes = [cause for kind, cause in _CAUSES.items() if has_warned(kind)]
     if lost_steps:
         causes.append("its steps were skipped, or undone for the faults in events.jsonl")
+    if evaluation.gain.mean < -1.96 * evaluation.gain.error:
+        causes.append("it did worse than the starting model")
     why = causes[0] if causes else "there may have been too few steps, or too low a learning rate"
     unsure = " that these answers can show" * (evaluation.gain.mean > 0)
     return f"{evaluation.statement} It learned nothing{unsure}: {why}."

@@ -9,6 +9,7 @@ from rlhf.loop.keeper import Keeper
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.task import Task
 from rlhf.runs.checkpoints import Checkpoints
+from rlhf.runs.format import COMPUTE_TYPE
 
 _CHEAP_SECONDS = 2.0
 """A checkpoint that takes less is never put off."""
@@ -64,7 +65,8 @@ class Timeline:
             return
         if verified:
             progress.healthy_steps = [*progress.healthy_steps[-self._settings.keep :], progress.step]
-        state = {"origin": self._task.origin, "log_sizes": self._recorder.log_sizes()}
+        origin = self._task.origin | {COMPUTE_TYPE: str(self._task.engine.dtype)}
+        state = {"origin": origin, "log_sizes": self._recorder.log_sizes()}
         state |= {name: part.state_dict() for name, part in self._states.items()}
         state["kept"], kept_weights = self._keeper.stored(progress.weights_step)
         self.checkpoints.save(progress.step, learners, state, kept_weights)

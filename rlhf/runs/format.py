@@ -9,6 +9,8 @@ from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
 VERSION = 3
+COMPUTE_TYPE = "computed in"
+"""An optional key of a state's `origin`. Without it, a run on a CPU under `train.dtype: auto` was in fp32."""
 
 
 class Answer(TypedDict):

@@ -12,7 +12,7 @@ from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor
 from rlhf.runs.from_memory import on_disk_for_now
 from rlhf.tasks.rl.parts import load_sampler
-from rlhf.tasks.stored_run import StoredRun, start_alone, whole_of
+from rlhf.tasks.stored_run import StoredRun, whole_of
 
 _HELD_OUT_SHOWN = 4
 
@@ -26,7 +26,7 @@ def answer(
         rows = Held.of([{"prompt": prompt} for prompt in asked])
         changes |= whole_of(rows) | {"data.column": None, "data.overlong": "shorten"}
     with on_disk_for_now(run.config(changes | by_key(overrides))) as config:
-        inputs, engine = start_alone(config, observer.note)
+        inputs, engine = run.start(config, observer.note)
         actor, sampler = load_sampler(inputs, engine, observer.note, trainable=run.has_checkpoint_to_load)
         run.restore(actor)
     known = inputs.prompts

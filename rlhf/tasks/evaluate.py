@@ -11,7 +11,7 @@ from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.runs.from_memory import on_disk_for_now
 from rlhf.tasks.rl.parts import load_parts
-from rlhf.tasks.stored_run import StoredRun, start_alone, whole_of
+from rlhf.tasks.stored_run import StoredRun, whole_of
 
 
 def evaluate_run(run: StoredRun, overrides: Overrides, answers: int, observer: Observer) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def evaluate_run(run: StoredRun, overrides: Overrides, answers: int, observer: O
 def _evaluate(
     run: StoredRun, config: Config, answers: int, is_whole: bool, observer: Observer
 ) -> dict[str, Any]:
-    inputs, engine = start_alone(config, observer.note)
+    inputs, engine = run.start(config, observer.note)
     prompts = inputs.prompts
     if is_whole:
         prompts, answers = replace(prompts, held_out=prompts.train), max(answers, len(prompts.train))

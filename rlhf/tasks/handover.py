@@ -24,7 +24,7 @@ from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, export_adapter
 from rlhf.runs.storage import replacing_folder
 from rlhf.tasks.rl.parts import load_sampler
-from rlhf.tasks.stored_run import StoredRun, start_alone
+from rlhf.tasks.stored_run import StoredRun
 from rlhf.tasks.supervised.setting_up import read_task
 
 _Judged = tuple[Learner, Vocabulary, dict[str, Any]]
@@ -70,7 +70,7 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
 
 
 def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
-    inputs, engine = start_alone(config, observer.note)
+    inputs, engine = run.start(config, observer.note)
     actor, sampler = load_sampler(inputs, engine, observer.note, trainable=True)
     run.restore(actor)
     observer.note(f"Judging step {run.step} on held-out prompts")

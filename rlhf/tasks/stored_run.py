@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -62,6 +63,13 @@ class StoredRun:
         if self.step is None:
             actor |= {"model": str(self.path / "actor"), "lora_rank": 0}
         return anchored(with_overrides(settings, overrides), [Path.cwd(), self.path])
+
+    def start(self, config: Config, note: Callable[[str], None]) -> tuple[Inputs, Engine]:
+        inputs, engine = start_alone(config, note)
+        with suppress(IndexError, InputError, KeyError, OSError, ValueError):  # an export needs no checkpoint
+            stored = self._checkpoints.state(self._checkpoints.steps()[-1])["origin"]
+            origin.keep_compute_type(engine, config, stored, note)
+        return inputs, engine
 
     def restore(self, actor: Placed) -> None:
         """Gives the checkpoint's weights to an actor that was loaded as trainable."""

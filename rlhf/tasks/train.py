@@ -75,6 +75,7 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     stored = checkpoint[1]["origin"] if checkpoint else {}
     if resume and not checkpoint:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
+    origin.keep_compute_type(engine, config, stored, observer.note)
     prepare = prepare_rl if config.task == "rl" else prepare_supervised
     task: Task = prepare(config, engine, folder, stored, observer.note)
     changed_data = engine.ranks.on_main(lambda: origin.changed_data(folder, task.config)) if stored else ""

@@ -1,15 +1,19 @@
 import os
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+import rlhf
 from rlhf import InputError
 from rlhf.config import with_overrides
 from rlhf.engine.device import Device, require_kernels
 from rlhf.engine.start import plain_engine
-from tests.helpers import ROOT, configure, run
+from rlhf.tasks.stored_run import StoredRun
+from tests.helpers import ROOT, configure, run, trainer_for
+from tests.ranks.scenarios import LORA, SMALL
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
@@ -159,3 +163,17 @@ def test_the_type_follows_the_trained_model_however_it_is_given(tmp_path, monkey
 def test_a_broken_config_is_left_for_loading_to_name(tmp_path, chosen_type, text):
     (tmp_path / "config.json").write_text(text)
     assert chosen_type(actor={"model": str(tmp_path)}) == torch.float32
+
+
+@no_gpu
+def test_a_run_in_fp32_stays_in_it_on_a_cpu_that_has_bf16(world, tmp_path, monkeypatch):
+    config = configure(world, tmp_path, *SMALL, *LORA, "train.steps=1", "eval.answers=0")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    rlhf.train(config)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr("rlhf.engine.start._WIDTH_FOR_BF16", 0)
+    assert plain_engine(config)[0].dtype == torch.bfloat16
+    stored = StoredRun(tmp_path)
+    assert stored.start(stored.config({}), print)[1].dtype == torch.float32
+    with closing((trainer := trainer_for(config, resume=True)).recorder):
+        assert trainer.task.engine.dtype == torch.float32

@@ -148,3 +148,16 @@ def test_a_ruinous_learning_rate_is_rolled_back_and_never_exported(world, pairs,
     assert ("loss_spike", "rollback") in decisions(tmp_path)
     assert "lower actor.learning_rate" in result.events[0].message
     assert result.evaluation["after"]["loss"] < result.evaluation["before"]["loss"] + 0.3
+
+
+def test_added_tokens_leave_a_frozen_trunk_exact_in_16_bits(base, pairs, tmp_path, caplog):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([f"<extra{number}>" for number in range(9)])
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "start")
+    options = ("train.steps=1", "train.dtype=bf16", "actor.lora_rank=2")
+    run_stage("sft", tmp_path / "start", pairs, tmp_path / "run", *options)
+    before = model.get_input_embeddings().weight
+    after = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "actor").get_input_embeddings().weight
+    assert len(after) > len(before) and torch.equal(after[: len(before)], before)
+    assert "exported rounded" not in caplog.text

@@ -1,14 +1,18 @@
 """What a run started from. Its checkpoints mean nothing on anything else."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from rlhf.config import Config
 from rlhf.config.differences import differences
 from rlhf.config.yaml_file import read_settings
 from rlhf.core.errors import InputError
 from rlhf.data.prompts import PromptSet
-from rlhf.engine.base import Learner, Placed
+from rlhf.engine.base import Engine, Learner, Placed
+from rlhf.runs.format import COMPUTE_TYPE
 from rlhf.tasks.rl.parts import Parts
 
 _WEIGHTS = "the weights of"
@@ -32,6 +36,18 @@ def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
             kept = section.model_copy(update={key: stored[name]})
             config = config.model_copy(update={owner: kept})
     return config
+
+
+def keep_compute_type(
+    engine: Engine, config: Config, stored: dict[str, Any], note: Callable[[str], None]
+) -> None:
+    """On a CPU `auto` does not move a run to bf16, in which its reference would read differently."""
+    chose_bf16 = (
+        config.train.dtype == "auto" and engine.device.type == "cpu" and engine.dtype == torch.bfloat16
+    )
+    if chose_bf16 and stored and stored.get(COMPUTE_TYPE) != str(torch.bfloat16):
+        engine.dtype = torch.float32
+        note("Changed to fp32, since this run was not in bf16. train.dtype=bf16 overrides that.")
 
 
 def of_settings(config: Config) -> dict[str, Any]:

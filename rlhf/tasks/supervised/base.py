@@ -213,6 +213,8 @@ class SupervisedTask(ABC, Generic[Own]):
     def _with_every_token(self, options: LoadOptions) -> SpanModel:
         module = self.read_weights(options)
         if added := add_embeddings(module.transformer, len(self.tokenizer)):
+            if options.dtype != torch.float32:  # an export could not make the new rows again from exact ones
+                return self._with_every_token(replace(options, dtype=torch.float32))
             module.adapter_base = None  # an adapter would lack them
             self._note(f"Added {added} embedding{'s' * (added > 1)}, since the tokenizer has more tokens.")
         return module
