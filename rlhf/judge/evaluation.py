@@ -49,7 +49,7 @@ class Evaluator:
             try:
                 second = self._compare(reward, before, after) | {"error": None}
             except RewardError as error:  # training does not need it, and so goes on
-                second = self._summarise([], []) | {"error": str(error)}
+                second = self._summarise([], [], []) | {"error": str(error)}
         health = Health.of(after.stats)
         summary["actor"] |= health.summary()
         summary["reference"] |= Health.of(before.stats).summary()
@@ -84,14 +84,18 @@ class Evaluator:
 
         if reward not in self._reference_scores:
             self._reference_scores[reward] = scores(before)
-        return self._summarise(self._reference_scores[reward], scores(after))
+        pairs = zip(before.own, after.own, strict=True)
+        same = self._sampler.ranks.join([old.tokens == new.tokens for old, new in pairs])
+        return self._summarise(self._reference_scores[reward], scores(after), same)
 
-    def _summarise(self, old: list[float], new: list[float]) -> dict[str, Any]:
+    def _summarise(self, old: list[float], new: list[float], same: list[bool]) -> dict[str, Any]:
+        """The same answer is a tie, though another batch may round its score another way."""
         scored = [index for index in range(len(new)) if math.isfinite(old[index] + new[index])]
         spread = pstdev(old[index] for index in scored) if scored else math.nan
         reward, reference_reward = (self._figure(scores, scored) for scores in (new, old))
         change = self._figure([a - b for a, b in zip(new, old, strict=True)], scored)
-        wins = self._figure([(a > b) + (a == b) / 2 for a, b in zip(new, old, strict=True)], scored)
+        won = [0.5 if tie or a == b else a > b for a, b, tie in zip(new, old, same, strict=True)]
+        wins = self._figure(won, scored)
         return {
             "answers": len(scored),
             "actor": {"reward": reward.mean, "reward_interval": _interval(reward)},

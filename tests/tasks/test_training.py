@@ -263,7 +263,9 @@ def test_starting_from_an_adapter_the_reference_includes_it(world, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_compute_keeps_fp32_weights(world, tmp_path, dtype):
-    config = configure(world, tmp_path, "train.steps=6", "generation.max_answer_tokens=16")
+    # Cut so short, most greedy answers are alike from the start.
+    short = ("generation.max_answer_tokens=16", "goal.same_answers=true")
+    config = configure(world, tmp_path, "train.steps=6", *short)
     train_with(config, lambda *_: None, engine=PlainEngine(config.train, torch.device("cpu"), dtype))
     weights = load_file(tmp_path / "actor" / "model.safetensors")["model.decoder.layers.0.fc1.weight"]
     assert weights.dtype == torch.float32 and not torch.equal(weights, weights.to(dtype).float())
