@@ -106,6 +106,10 @@ class _Columns:
         if not all(isinstance(side, str) or side for side in sides):
             notes.count("Left out {rows} with no assistant's turn after a question", row.place)
             return None
+        if self._stage == "sft" and str(fields.get("label")).lower() == "false":
+            notes.count(
+                "Kept {rows} whose 'label' is false; if that marks a bad answer, take it out", row.place
+            )
         margin = _margin(fields.get("margin"), row.place) if self._stage == "reward" else None
         answers = Answers(sides if self._stage == "reward" else sides[:1], is_whole, margin)
         values = row.values | {ANSWERS: answers}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rlhf.core.words import COMMON_END_MARKERS
 from rlhf.data.answers import Answers
 from rlhf.data.encoder import PromptEncoder, Verbatim, bare_tokens, opening_tokens, spelled
 from rlhf.data.prompt import Content, Message, Prompt, is_prefilled
@@ -90,4 +91,11 @@ def _exchanges(prompt: Prompt, answers: Answers) -> list[tuple[Content, Message]
 
 def is_answer(turn: Message) -> bool:
     """An empty turn would teach saying nothing. One with more fields may call a tool."""
-    return turn["role"] == "assistant" and bool(turn["content"].strip() or len(turn) > 2)
+    return turn["role"] == "assistant" and (says_something(turn["content"]) or len(turn) > 2)
+
+
+def says_something(text: str) -> bool:
+    """More than space and spelled-out end markers."""
+    for marker in COMMON_END_MARKERS:
+        text = text.replace(marker, "")
+    return bool(text.strip())

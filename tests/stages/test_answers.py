@@ -109,6 +109,19 @@ def test_a_text_file_and_a_table(read, tmp_path):
     assert shown(named) == ["<s>long⟦short</s>⟧"]
 
 
+@pytest.mark.parametrize("nothing", ["</s>", " <|endoftext|></s>\n"])
+def test_an_answer_of_end_markers_alone_is_not_learned(read, nothing):
+    task = read([{"prompt": "q", "completion": answer} for answer in ("?", nothing)])
+    assert shown(task) == ["<s>q⟦?</s>⟧"] and "1 row with an empty answer" in " ".join(task.data.notes)
+    (conversation,) = shown(read([{"messages": turns("q", nothing, "r", "b")}], tokenizer=CHAT))
+    assert conversation.count("⟦") == 1 and "⟦b</s>⟧" in conversation
+
+
+def test_answers_with_a_false_label_are_counted(read):
+    task = read([{"prompt": "q", "completion": str(label), "label": label} for label in (True, False, False)])
+    assert "Kept 2 rows whose 'label' is false" in " ".join(task.data.notes)
+
+
 def test_rows_that_are_cut_or_left_out_are_counted(read):
     rows = [("q", "abcd"), ("q", "abcdef"), ("q" * 9, "a"), ("q", " "), ("q", None)]
     rows += [("q", "a" * 200_000), ("q", "\ud83d")]

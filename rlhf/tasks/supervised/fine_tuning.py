@@ -15,7 +15,7 @@ from rlhf.config import Config
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Finding
 from rlhf.data.answers import ANSWERS
-from rlhf.data.demonstrations import IGNORED, Demonstrator, is_answer
+from rlhf.data.demonstrations import IGNORED, Demonstrator, is_answer, says_something
 from rlhf.data.encoder import PromptEncoder, spelled
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
@@ -58,7 +58,7 @@ class FineTuning(SupervisedTask[Predictions]):
 
     def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
         side = row.columns[ANSWERS].sides[0]
-        if not (side.strip() if isinstance(side, str) else is_answer(side[-1])):
+        if not (says_something(side) if isinstance(side, str) else is_answer(side[-1])):
             notes.count("Left out {rows} with an empty answer, which would teach saying nothing", place)
             return False
         found, is_cut = self._demonstrator.of(row, row.columns[ANSWERS])
