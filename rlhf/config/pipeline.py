@@ -37,3 +37,7 @@ class PipelineConfig(Section):
     """The same for the reward model's training."""
     rl: dict[str, Any] = Field(default_factory=dict)
     """The same for RL."""
+
+    def sets(self, stage: Stage, section: str, key: str) -> bool:
+        own = getattr(self, stage).get(section)
+        return isinstance(own, dict) and key in own

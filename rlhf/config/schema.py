@@ -304,6 +304,8 @@ class Config(Section):
             raise ValueError(f"reward is required: {ONE_KIND}. To fine-tune without one, set task: sft")
         if self.task == "reward" and not self.reward.model:
             raise ValueError(_NO_START)
+        if self.task == "pipeline" and self.pipeline.sets("rl", "data", "path"):
+            return self
         for name in ("shares", "deepspeed_chat_split"):
             shares = getattr(self.data, name)
             stage = "rl" if self.task == "pipeline" else self.task

@@ -20,9 +20,14 @@ def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[St
     shares = config.data.shares or config.data.deepspeed_chat_split or _SHARES
     configs, made = {}, dict[str, str]()
     for stage, share in zip(STAGES, shares_of(shares), strict=True):
-        has_own_data = _sets(config, stage, "data", "path")
+        has_own_data = config.pipeline.sets(stage, "data", "path")
         if not (share or has_own_data):
             continue
+        if stage == "reward" and config.reward.sources and not config.reward.model:
+            raise InputError(
+                "The pipeline trains a reward model, and `reward` names another reward. To use yours, leave "
+                "that stage out, as with data.shares=1,0,1. To only watch it, make it eval.reward."
+            )
         own_folder = folder if stage == "rl" else folder / f"{STAGES.index(stage) + 1}-{stage}"
         settings = _merged(_common(config, stage, made), getattr(config.pipeline, stage))
         try:
@@ -47,11 +52,11 @@ def _common(config: Config, stage: Stage, made: dict[str, str]) -> dict[str, Any
         settings[name] |= {"model": location, "revision": None}
     if not (config.data.deepspeed_chat_split or config.data.shares):
         settings["data"]["shares"] = _SHARES
-    if _sets(config, stage, "data", "path"):
+    if config.pipeline.sets(stage, "data", "path"):
         settings["data"]["shares"] = None
         if config.data.deepspeed_chat_split:  # it stays set, for the speaker cues
             settings["data"]["deepspeed_chat_split"] = ",".join(str(int(each == stage)) for each in STAGES)
-    if _sets(config, stage, "train", "steps"):  # common passes would take their place
+    if config.pipeline.sets(stage, "train", "steps"):  # common passes would take their place
         settings.get("train", {}).pop("data_passes", None)
     if stage == "rl":
         reward = {key: value for key, value in settings["reward"].items() if key not in REWARD_TRAINING_KEYS}
@@ -59,11 +64,6 @@ def _common(config: Config, stage: Stage, made: dict[str, str]) -> dict[str, Any
     settings.get("eval", {}).pop("reward", None)
     unused = (*RL_SECTIONS, *(["reward"] if stage == "sft" else []))
     return {key: value for key, value in settings.items() if key not in unused}
-
-
-def _sets(config: Config, stage: Stage, section: str, key: str) -> bool:
-    own = getattr(config.pipeline, stage).get(section)
-    return isinstance(own, dict) and key in own
 
 
 def _given(value: Any) -> Any:

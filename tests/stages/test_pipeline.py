@@ -119,3 +119,13 @@ def test_a_stage_with_its_own_data_needs_no_share_and_reads_all_of_it(tmp_path):
     assert stages_with(tmp_path, own, "data.shares=0,1,1")["sft"].data.shares is None
     stages = stages_with(tmp_path, own, "data.deepspeed_chat_split=2,4,4")
     assert [each.data.deepspeed_chat_split for each in stages.values()] == ["1,0,0", "2,4,4", "2,4,4"]
+    assert stages_with(tmp_path, "pipeline.rl.data.path=own", "data.shares=1,1,0")["rl"].data.shares is None
+    with pytest.raises(InputError, match="leaves nothing for rl"):
+        stages_with(tmp_path, "data.shares=1,1,0")
+
+
+def test_a_reward_of_the_users_takes_the_place_of_the_second_stage(tmp_path):
+    own = "reward.function=reward.py:score"
+    with pytest.raises(InputError, match=r"data\.shares=1,0,1"):
+        stages_with(tmp_path, own)
+    assert list(stages_with(tmp_path, own, "data.shares=1,0,1")) == ["sft", "rl"]
