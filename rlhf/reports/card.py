@@ -57,10 +57,12 @@ def _table(figures: Figures) -> str:
 
 
 def _without_folders(settings: Any, name: str = "") -> Any:
-    """A card is published, and a local path holds its owner's name."""
+    """A card is published, and a local path holds its owner's name, as an address's path may hold a key."""
     if isinstance(settings, dict):
         return {key: _without_folders(value, key) for key, value in settings.items() if value is not None}
     if isinstance(settings, list):
         return [_without_folders(value, name) for value in settings]
+    if name == "url":
+        return "/".join(settings.split("/")[:3])
     is_path = name in _LOCATIONS and PurePath(str(settings)).is_absolute()
     return PurePath(settings).name if is_path else settings

@@ -60,7 +60,7 @@ def test_an_adapter_loaded_by_peft_gives_the_actors_logits(world, runs, tmp_path
 def test_another_dtype_and_a_card_with_the_verdict_and_no_secret(runs, tmp_path):
     run = shutil.copytree(runs / "full", tmp_path / "run")
     config = (run / "config.yaml").read_text()
-    second = "  reward: {url: 'https://me:hunter2@example.com/score?key=hunter2'}"
+    second = "  reward: {url: 'https://me:hunter2@example.com/hunter2/score?key=hunter2'}"
     (run / "config.yaml").write_text(config.replace("  reward: null", second, 1))
     rlhf.export(run, tmp_path / "small", dtype="bf16")
     small, exact = loaded(tmp_path / "small"), loaded(run / "actor")
@@ -75,7 +75,7 @@ def test_another_dtype_and_a_card_with_the_verdict_and_no_secret(runs, tmp_path)
         and "steps: 4" in card
         and re.search(r"Gain on .*answers\)", message)[0] in card
     )
-    assert "example.com/score" in card and "hunter2" not in card and str(runs.parent) not in card
+    assert "https://example.com" in card and "hunter2" not in card and str(runs.parent) not in card
 
 
 @pytest.mark.parametrize("url", ["https://host/?to=me@home&key=hunter2", "https://me:hunter2#x@host/"])
