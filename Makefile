@@ -25,8 +25,10 @@ OTHER_TORCH = $(BIN)/pip install --quiet uv && $(BIN)/uv pip install --quiet --p
 	--torch-backend $(TORCH_BUILD) --reinstall-package torch $(TORCH)
 
 # torch goes in first, by its exact version, so that no other package picks a build of it.
+# pip would compile on one core, the libraries' own tests too. A file for a later Python may fail to compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(if $(TORCH_BUILD),$(OTHER_TORCH),$(BIN)/pip install --quiet $(TORCH))
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,deepspeed]'
+	$(if $(TORCH_BUILD),$(OTHER_TORCH),$(BIN)/pip install --quiet --no-compile $(TORCH))
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,deepspeed]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 	touch $@

@@ -13,6 +13,7 @@ release    the default guards of another checkout, which knows no goal
 """
 
 import argparse
+import gc
 import logging
 import sys
 from functools import cache
@@ -38,6 +39,7 @@ def run_suite(arguments: argparse.Namespace) -> None:
     from benchmarks.soundness.trial import Trial
     from benchmarks.soundness.world import World
 
+    gc.freeze()  # no collection need walk through the libraries
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

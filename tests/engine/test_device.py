@@ -97,7 +97,7 @@ def test_set_up_picks_a_build_for_the_card_and_its_driver(driver_lists, listed, 
     if build:
         assert f"--torch-backend {build} " in command
     else:
-        assert command == ".venv/bin/pip install --quiet $(grep '^torch==' constraints.txt)"
+        assert command == ".venv/bin/pip install --quiet --no-compile $(grep '^torch==' constraints.txt)"
 
 
 def test_linear_layers_fall_back_in_a_torch_without_the_onednn_operator():

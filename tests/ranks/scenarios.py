@@ -1,5 +1,6 @@
 """Runs under DeepSpeed's launcher. Starting ranks is slow, so one launch goes through many scenarios."""
 
+import gc
 import json
 import os
 import signal
@@ -74,6 +75,9 @@ SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
 
 def stages(actor, critic=None):
     return f"actor.zero_stage={actor}", f"critic.zero_stage={actor if critic is None else critic}"
+
+
+KILLED = (*stages(3), "train.steps=6", "checkpoint.every=2", "actor.ema=true", function("noisy"))
 
 
 def pretraining(world):
@@ -206,6 +210,8 @@ def scenarios(world, out):
     yield "rollback", lambda name: train_with(config(name, *stages(3, 2), *rollback), ruin_at(3))
     yield "judged", lambda name: rlhf.train(config(name, *stages(3), *JUDGED))
     yield "moved", lambda name: rlhf.train(config(name, *stages(3, 2), "train.steps=4"), resume=True)
+    yield "spared", lambda name: rlhf.train(config(name, *KILLED))
+    yield "killed", lambda name: rlhf.train(config(name, *KILLED), resume=True)
     for fault in ("SIGHUP", "SIGTERM", "SIGINT", "time_limit"):
         yield fault, lambda name: stalled(config(name, *stages(3), "train.steps=9"), name)
     yield "callback", lambda name: rlhf.train(config(name), callbacks=[lambda row: row["step"] == 2])
@@ -229,6 +235,9 @@ def scenarios(world, out):
 
 
 def main(world, out, only):
+    import deepspeed  # noqa: F401
+
+    gc.freeze()  # DeepSpeed collects many times in each run, and need not walk through the libraries
     for name, scenario in scenarios(world, out):
         if only and name not in only:
             continue

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import rlhf
-from tests.helpers import ROOT, config_file, configure, decisions, function, rows, run, train_with, weight_gap
-from tests.ranks.scenarios import GROUPS, JUDGED, LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at, stages
+from tests.helpers import ROOT, config_file, configure, decisions, rows, run, train_with, weight_gap
+from tests.ranks.scenarios import GROUPS, JUDGED, KILLED, LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -33,6 +33,9 @@ def out(world, tmp_path_factory):
     prompts = [asked, f"{asked} Well. Just dry the bike twice.<|endoftext|>"]
     (folder / "mixed.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
     rlhf.train(configure(world, folder / "moved", *SMALL, "train.steps=2"))
+    killed = config_file(world, folder / "killed", *SMALL, *KILLED)
+    launch("--module", "rlhf", "train", killed, SIGNAL_ON_WRITING="step-000004/manifest.json")
+    assert (folder / "killed" / "checkpoints" / ".draft-step-000004").exists()
     done = launch("--module", "tests.ranks.scenarios", world, folder)
     assert done.returncode == 0, done.stderr[-4000:]
     return folder
@@ -187,22 +190,10 @@ def test_lasting_overflow_stops_with_a_cause_and_finite_weights(out):
     assert all(tensor.isfinite().all() for tensor in weights.values())
 
 
-def test_a_kill_in_the_middle_of_a_save_changes_nothing(world, tmp_path):
-    settings = (
-        *SMALL,
-        *stages(3),
-        "train.steps=6",
-        "checkpoint.every=2",
-        "actor.ema=true",
-        function("noisy"),
-    )
-    alone, killed = (config_file(world, tmp_path / name, *settings) for name in ("alone", "killed"))
-    assert launch("--module", "rlhf", "train", alone).returncode == 0
-    launch("--module", "rlhf", "train", killed, SIGNAL_ON_WRITING="step-000004/manifest.json")
-    assert (tmp_path / "killed" / "checkpoints" / ".draft-step-000004").exists()
-    assert launch("--module", "rlhf", "train", killed, "--resume").returncode == 0
-    assert rows(tmp_path / "killed") == rows(tmp_path / "alone")
-    assert_same_weights(tmp_path / "killed", tmp_path / "alone", 0)
+def test_a_kill_in_the_middle_of_a_save_changes_nothing(out):
+    assert outcome(out, "killed") == outcome(out, "spared")
+    assert rows(out / "killed") == rows(out / "spared") and len(rows(out / "spared")) == 6
+    assert_same_weights(out / "killed", out / "spared", 0)
 
 
 def test_the_reported_command_runs_through_the_real_script(world, tmp_path):
