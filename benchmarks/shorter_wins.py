@@ -86,6 +86,7 @@ def main() -> None:
     quieten()
     with tempfile.TemporaryDirectory() as scratch:
         folder = given.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         write_pairs(given.pairs, folder / "pairs.jsonl")
         for seed in given.seeds:
             trial(folder / "pairs.jsonl", given.actor, folder / str(seed), seed)
