@@ -55,6 +55,7 @@ class Answers:
 def sample_plainly(folder: Path, prompts: list[str], max_tokens: int) -> Answers:
     model = AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     inputs = tokenizer(prompts, return_tensors="pt", padding=True)
     torch.manual_seed(0)
     output = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=max_tokens)
