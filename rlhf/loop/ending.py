@@ -154,5 +154,7 @@ def _message(
         return f"{opening} No {lead} was exported."
     if status != "degenerate":
         opening += f" {lead}/ holds the healthy {chosen.state}."
+        for allowed in chosen.verdict.warnings:
+            opening += f" It has a fault that the settings let pass ({allowed.kind}). {allowed.message}"
     lost_steps = chosen.state.step < step or rollbacks > 0
     return f"{opening} {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"

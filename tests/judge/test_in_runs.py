@@ -189,6 +189,18 @@ def test_a_goal_of_short_answers_is_opposed_until_it_is_stated(world, tmp_path):
     assert rows(tmp_path / "stated")[-1]["answer_tokens"] < 4
 
 
+def test_the_closing_message_names_a_fault_that_only_warns(world, tmp_path):
+    lenient = "guards.warn_only=[eos_collapse,gibberish,repetition,mode_collapse,off_topic,no_stop,kl_blowup]"
+
+    def spoil(trainer, step):
+        if step == 2:
+            scramble(trainer.task.actor, 0.1)
+
+    result = train_with(configure(world, tmp_path, SHORT_ANSWERS, lenient, "train.steps=3"), spoil)
+    assert result.exit_code == 0 and result.exported_step == 3
+    assert "a fault that the settings let pass (gibberish)" in result.message
+
+
 def test_a_rollback_keeps_the_stronger_kl_penalty(world, tmp_path):
     def ruin(trainer, step):
         if step == 8:
