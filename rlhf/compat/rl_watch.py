@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhf.core.findings import Finding
 from rlhf.guards import trends
+from rlhf.guards.series import CoarseSeries
 from rlhf.reports.dialects import TRL
 from rlhf.reports.log import numbers
 
@@ -23,7 +24,7 @@ class RLWatch:
         self.spacing = 0
         """Steps between the latest two rows."""
         self._patience = patience
-        self._trends = trends.Trends(STOP, TRL.settings)
+        self._trends = trends.Trends(STOP, TRL.settings, CoarseSeries)
         self._row: dict[str, float] = {}
         self._hears_every_step = False
         self._last_step = 0

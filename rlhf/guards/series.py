@@ -88,5 +88,21 @@ class Series:
                     yield then, now
 
 
+class CoarseSeries(Series):
+    """Another trainer's row can be the mean of many steps, so a run can be ruined in its first stretch."""
+
+    def start(self) -> list[Stretch]:
+        return super().start() + self._opening()
+
+    def best(self) -> list[Stretch]:
+        return super().best() + self._opening()
+
+    def _opening(self) -> list[Stretch]:
+        """So few rows tell nothing until later ones have shown the noise."""
+        if self.count < SHORT + LONG:
+            return []
+        return [Stretch.of(self.first[:rows]) for rows in range(2, SHORT)]
+
+
 def _ends(values: list[float]) -> list[list[float]]:
     return [values[-size:] for size in (SHORT, LONG) if len(values) >= size]

@@ -203,11 +203,15 @@ class Trends:
     """Finds each fault on every step that shows it, a few rows after it began."""
 
     def __init__(
-        self, detectors: Iterable[Detector] = COLLAPSE + NO_SIGNAL, settings: Settings | None = None
+        self,
+        detectors: Iterable[Detector] = COLLAPSE + NO_SIGNAL,
+        settings: Settings | None = None,
+        series: type[Series] = Series,
     ) -> None:
         self._detectors = tuple(detectors)
         self._settings = settings or Settings()
-        self._figures: dict[str, Series] = defaultdict(Series)
+        self._series = series
+        self._figures: dict[str, Series] = defaultdict(series)
 
     def observe(self, step: int, row: Mapping[str, Any]) -> list[Finding]:
         """At most one finding of a kind. A figure that is absent, None or not finite was not measured."""
@@ -232,7 +236,8 @@ class Trends:
         return {name: asdict(series) for name, series in self._figures.items() if series.count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._figures = defaultdict(Series, {name: Series(**kept) for name, kept in deepcopy(state).items()})
+        figures = {name: self._series(**kept) for name, kept in deepcopy(state).items()}
+        self._figures = defaultdict(self._series, figures)
 
 
 def _too_hard(figures: Figures, names: Settings, flat: Stretch | None) -> tuple[Kind, str] | None:
@@ -267,14 +272,21 @@ def _flat_seen(figures: Figures, flat: Stretch) -> str:
 
 
 def _place(reward: Series, flat: Stretch) -> str:
-    """Where the latest rewards lie among all that the run has seen."""
+    """Where the latest rewards lie among all that the run has seen.
+
+    By custom a failure scores 0 or less, and a success 1 or more. That decides where the range cannot.
+    """
     if not reward.count:
         return "between"
+    level = fmean(reward.latest[-flat.rows :])
     if math.isclose(reward.lowest, reward.highest):
-        # One value has no place. By custom a failure scores 0 or less, and a success 1 or more.
-        return "bottom" if reward.lowest <= 0 else "top" if reward.lowest >= 1 else "between"
-    place = (fmean(reward.latest[-flat.rows :]) - reward.lowest) / (reward.highest - reward.lowest)
-    return "top" if place > 0.85 else "bottom" if place < 0.15 else "between"
+        return "bottom" if level <= 0 else "top" if level >= 1 else "between"
+    place = (level - reward.lowest) / (reward.highest - reward.lowest)
+    is_low_pass_rate = reward.lowest >= 0 and level <= 0.85
+    is_success_with_a_bonus = level >= 1 and math.isclose(reward.lowest, reward.highest, rel_tol=0.1)
+    if place > 0.85 and not is_low_pass_rate:
+        return "top"
+    return "bottom" if place < 0.15 and not is_success_with_a_bonus else "between"
 
 
 def _pinned(length: Series) -> bool:

@@ -110,6 +110,7 @@ def _with_derived(row: dict[str, float]) -> dict[str, float]:
         no_advantage = row.get("advantage_min") == row.get("advantage_max") == 0
         row["flat_batch"] = float(row["reward_std"] == 0 or no_advantage)
     flat = row.get("flat_group_share", row.get("flat_batch"))
-    if flat is not None and "loss" in row and "grad_norm" in row:
-        row["stalled"] = float(row["loss"] == row["grad_norm"] == 0 and flat <= 0.5)
+    loss = row.get("loss", row.get("actor_loss"))
+    if flat is not None and loss is not None and "grad_norm" in row:
+        row["stalled"] = float(loss == row["grad_norm"] == 0 and flat <= 0.5)
     return row

@@ -65,7 +65,8 @@ def diagnose_entries(
     if "critic_loss" in rows.names:
         column, watch = "critic_loss", LossWatch("critic's loss")
     else:
-        column, watch = "loss", LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
+        column = "loss" if "loss" in rows.names else "actor_loss"
+        watch = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
     # A policy's loss is 0.0 whenever its rewards are equal, and often rounds to that otherwise.
     may_be_zero = is_rl or bool(log.unjudged)
     episodes = loss_episodes(log, column, watch, _telling_grad_norms(rows, may_be_zero), may_be_zero)
@@ -138,4 +139,6 @@ def _ordinary_overflows(rows: Rows, may_be_zero: bool) -> set[int]:
             streak.append(row.step)
             loss = abs(row.values.get("loss", 1.0))
             plausible = (may_be_zero or loss > 0) and loss < 1e4 and len(streak) < SCALER_BACK_OFF
-    return ordinary.union(streak if plausible and len(streak) < OVERFLOWS_AT_END else ())
+    ordinary.update(streak if plausible and len(streak) < OVERFLOWS_AT_END else ())
+    # A scaler that has found its scale seldom overflows.
+    return ordinary if len(ordinary) <= SCALER_BACK_OFF + len(rows) / 4 else set()

@@ -12,7 +12,14 @@ from rlhf.reports.episodes import Alarm, Episode
 from rlhf.reports.log import Log, finite_values
 
 RECOVERED_FACTOR = 3
-OTHER_FIGURES = {"eval_loss": "evaluation loss", "actor_loss": "actor's loss", "reward": "reward", "kl": "KL"}
+OTHER_FIGURES = {
+    "eval_loss": "evaluation loss",
+    "actor_loss": "actor's loss",
+    "reward": "reward",
+    "kl": "KL",
+    "entropy": "entropy",
+    "answer_tokens": "answer length",
+}
 
 
 @dataclass
@@ -31,7 +38,7 @@ def loss_episodes(
     grad_norms: Iterable[float | None] = (),
     may_be_zero: bool = False,
 ) -> list[Episode]:
-    """All three checks on `column`; any other loss, reward or KL only has to be finite."""
+    """All three checks on `column`; any other figure only has to be finite."""
     runs: list[_Run] = []
     latest: dict[Kind, _Run] = {}
     for index, (row, norm) in enumerate(zip_longest(log.rows, grad_norms)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlhf.core.findings import Event, Finding
-from rlhf.guards import detectors
+from rlhf.guards import detectors, trends
 from rlhf.guards.health import Figure, Health
 from rlhf.guards.history import History
 from rlhf.guards.loss_watch import LossWatch
@@ -14,6 +14,7 @@ from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.episodes import Alarm, Episode, group, window_ends, window_episodes
 from rlhf.reports.log import Log, Row, Rows, finite_values
 from rlhf.reports.loss_findings import loss_episodes
+from rlhf.reports.trend_findings import trend_episodes
 
 WINDOW = 10
 REFERENCE_ROWS = 20
@@ -47,6 +48,7 @@ def diagnose_run(log: Log) -> Diagnosis:
         episodes = [episode for episode in episodes if episode.fatal and not vouched]
     else:
         episodes += loss_episodes(log, "critic_loss", LossWatch("critic's loss"))
+        episodes += trend_episodes(log.rows, trends.Settings(), (*trends.COLLAPSE, trends.task_too_hard))
     known = {event.kind for event in log.events if log.rows and event.step >= log.rows[-1].step - EVENT_GAP}
     measured = [episode.finding for episode in episodes if episode.finding.kind not in known]
     probes = current.series("probe/healthy")[:, 1]

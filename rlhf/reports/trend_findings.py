@@ -1,11 +1,11 @@
-"""Finds collapse and lost signal in another trainer's RL figures."""
+"""Finds collapse and lost signal in the RL figures of a log."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rlhf.guards import trends
-from rlhf.guards.series import KEPT, SHORT
+from rlhf.guards.series import KEPT, SHORT, CoarseSeries
 from rlhf.reports.episodes import Alarm, Episode, window_episodes
 from rlhf.reports.log import Row
 
@@ -15,10 +15,14 @@ FATAL = (*trends.COLLAPSE, *trends.ANSWER_COLLAPSE, *trends.FIXED_LIMITS, trends
 HARMLESS = (trends.task_solved, trends.groups_alike)
 
 
-def trend_episodes(rows: Sequence[Row], settings: trends.Settings) -> list[Episode]:
+def trend_episodes(
+    rows: Sequence[Row], settings: trends.Settings, fatal: Sequence[trends.Detector] = FATAL
+) -> list[Episode]:
+    if not rows:
+        return []
     tail = max(0, len(rows) - KEPT)
     judged = [rows[index] for index in (*range(0, tail, tail // PLACES + 1), *range(tail, len(rows)))]
-    watch = trends.Trends((*FATAL, trends.stalled), settings)
+    watch = trends.Trends((*fatal, trends.stalled), settings, CoarseSeries)
     is_pass_rate = all(0 <= row.values.get("reward", 0) <= 1 for row in judged)
     alarms: list[Alarm] = []
     remarks: list[Alarm] = []

@@ -5,13 +5,14 @@ from statistics import fmean, pstdev
 
 import pytest
 
+from rlhf.guards.series import CoarseSeries, Series
 from rlhf.guards.trends import ANSWER_COLLAPSE, COLLAPSE, FIXED_LIMITS, NO_SIGNAL, Settings, Trends
 
 EVERYTHING = COLLAPSE + ANSWER_COLLAPSE + FIXED_LIMITS + NO_SIGNAL
 
 
-def findings(rows, detectors=EVERYTHING):
-    trends = Trends(detectors)
+def findings(rows, detectors=EVERYTHING, series=Series):
+    trends = Trends(detectors, series=series)
     return [found for step, row in enumerate(rows, 1) for found in trends.observe(step, row)]
 
 
@@ -48,7 +49,7 @@ def test_a_sound_run_raises_nothing_however_noisy(batch, binary, start, end):
             row | {"entropy": fmean(rng.lognormvariate(0, 0.7) for _ in range(batch))}
             for row in scored(ramp(start, end, 0, 200, 400), batch, seed, binary)
         ]
-        assert not findings(rows)
+        assert not findings(rows) and not findings(rows, series=CoarseSeries)
 
 
 def test_rare_successes_are_no_level_to_fall_from():
@@ -102,6 +103,12 @@ def test_no_signal_says_why(chances, said):
     last = findings(scored(chances, 8), NO_SIGNAL)[-1]
     assert (last.kind, last.step) == ("no_signal", len(chances))
     assert said in last.message
+
+
+@pytest.mark.parametrize("rewards", [ramp(0.05, 0.3, 0, 10), [0.09] + [0.1] * 40, [1.0125] + [1.0] * 40])
+def test_no_signal_takes_no_side_where_range_and_custom_disagree(rewards):
+    rows = [{"reward": reward, "flat_group_share": 1.0} for reward in rewards]
+    assert "either solved or too hard" in findings(rows, NO_SIGNAL)[-1].message
 
 
 @pytest.mark.parametrize(

@@ -210,3 +210,39 @@ def test_a_long_state_is_read_whole_and_judged_to_its_end(tmp_path):
     diagnosis = diagnose_text(tmp_path, state(grpo)(run(5000, since=4990, reward=0.0)))
     assert (len(diagnosis.log.rows), diagnosis.log.notes) == (5000, [])
     assert (kinds(diagnosis), diagnosis.degenerate) == (["reward_collapse"], True)
+
+
+@pytest.mark.parametrize("since", [2, 3])
+@pytest.mark.parametrize(
+    ("changed", "kind"),
+    [
+        ({"reward": 0.01}, "reward_collapse"),
+        ({"entropy": 4.0}, "entropy_explosion"),
+        ({"tokens": 2.0}, "eos_collapse"),
+    ],
+)
+def test_a_collapse_in_the_first_entries_is_found(tmp_path, since, changed, kind):
+    diagnosis = diagnose_text(tmp_path, printed(grpo)(run(since=since, **changed)))
+    assert (kinds(diagnosis), diagnosis.degenerate) == ([kind], True)
+
+
+@pytest.mark.parametrize("figure", ["entropy", "tokens"])
+def test_any_figure_that_is_not_finite_is_found(tmp_path, figure):
+    assert kinds(diagnose_text(tmp_path, printed(grpo)(run(**{figure: math.nan})))) == ["non_finite"]
+
+
+def test_a_loss_under_another_name_is_watched_too(tmp_path):
+    stalled = verl((step, row | {"norm": 0.0}) for step, row in run())
+    assert kinds(diagnose_text(tmp_path, stalled)) == ["zero_loss"]
+    before, after = (verl(list(run())[part]) for part in (slice(50), slice(50, None)))
+    spiking = before.replace("(0.0)", "(0.01)") + after.replace("(0.0)", "(1e6)")
+    assert kinds(diagnose_text(tmp_path, spiking)) == ["loss_spike"]
+
+
+@pytest.mark.parametrize(("overflows", "found"), [(1, []), (9, ["non_finite"])])
+def test_overflows_are_ordinary_only_while_they_are_rare(tmp_path, overflows, found):
+    rows = [
+        (step, row | {"norm": math.nan} if at % 10 < overflows else row)
+        for at, (step, row) in enumerate(run())
+    ]
+    assert kinds(diagnose_text(tmp_path, verl(rows))) == found

@@ -120,3 +120,9 @@ def test_a_missing_path_and_an_empty_folder_are_errors(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(InputError, match="Give a run's folder"):
             diagnose(path)
+
+
+def test_metrics_alone_show_an_explosion_of_entropy(tmp_path):
+    rows = metrics(100, lambda step: {"entropy": 5.2 if step > 60 else 0.3})
+    diagnosis = diagnose(write_run(tmp_path, rows))
+    assert (kinds(diagnosis), diagnosis.degenerate) == (["entropy_explosion"], True)
