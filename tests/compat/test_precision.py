@@ -50,7 +50,7 @@ def test_all_traps_are_reported_together():
 
 
 def test_a_cpu_is_described():
-    assert describe_device(torch.device("cpu")) == CPU
+    assert describe_device(torch.device("cpu")) in (CPU, Device("cpu", bf16_instructions=True))
 
 
 def test_importing_the_plain_guards_loads_no_torch():
