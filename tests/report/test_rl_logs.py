@@ -229,6 +229,8 @@ def test_a_collapse_in_the_first_entries_is_found(tmp_path, since, changed, kind
 @pytest.mark.parametrize("figure", ["entropy", "tokens"])
 def test_any_figure_that_is_not_finite_is_found(tmp_path, figure):
     assert kinds(diagnose_text(tmp_path, printed(grpo)(run(**{figure: math.nan})))) == ["non_finite"]
+    # With no KL in the log, a length cannot be caught through the KL an answer that is derived from it.
+    assert kinds(diagnose_text(tmp_path, verl(run(**{figure: math.nan})))) == ["non_finite"]
 
 
 def test_a_loss_under_another_name_is_watched_too(tmp_path):
