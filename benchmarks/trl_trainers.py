@@ -39,12 +39,14 @@ def drawing(answers: list[list[int]], pad: int) -> Iterator[None]:
         yield
 
 
-def trl_trainer(job: Job, prompts: list[Prompt], steps: int, dtype: str) -> Any:
+def trl_trainer(job: Job, prompts: list[Prompt], steps: int, dtype: str, passes: int = 1) -> Any:
+    """More `passes` take a step's answers in parts, for less memory."""
     warnings.simplefilter("ignore")  # TRL calls its PPO trainer experimental
     quieten()
     common = {
         "output_dir": str(job.folder / "trl"),
-        "per_device_train_batch_size": job.workload.answers,
+        "per_device_train_batch_size": job.workload.answers // passes,
+        "gradient_accumulation_steps": passes,
         "temperature": 1.0,
         "gradient_checkpointing": False,
         "bf16": dtype == "bf16",

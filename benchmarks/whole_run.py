@@ -22,16 +22,18 @@ from rlhf.config import with_overrides
 def train_ours(settings: dict[str, Any], overrides: list[str]) -> None:
     quieten()
     result = rlhf.train(with_overrides(settings, overrides))
-    if result.status != "completed":
+    if result.steps < settings["train"]["steps"]:
         raise RuntimeError(f"A run that was cut short cannot be timed: {result.message}")
+    print(result.message, flush=True)
 
 
-def train_trl(job: Job, steps: int, dtype: str) -> None:
+def train_trl(job: Job, steps: int, dtype: str, passes: int) -> None:
     from benchmarks.trl_trainers import trl_trainer  # here, so that our process does not import it
 
-    trainer = trl_trainer(job, job.pool, steps, dtype)
+    trainer = trl_trainer(job, job.pool, steps, dtype, passes)
     trainer.train()
     trainer.save_model()
+    print(f"TRL took {trainer.state.global_step} steps.", flush=True)
 
 
 def seconds_of(work: Callable[..., None], *arguments: Any) -> float:
@@ -44,26 +46,40 @@ def megabytes(folder: Path) -> float:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
+def time_ours(job: Job, arguments: argparse.Namespace) -> float:
+    settings = job.settings(arguments.steps, arguments.dtype)
+    seconds, run = seconds_of(train_ours, settings, arguments.overrides), Path(settings["output_dir"])
+    parts = (f"{part.name}/ {megabytes(part):.0f}" for part in sorted(run.iterdir()) if part.is_dir())
+    print(f"ours: {seconds:.0f} s; {megabytes(run):.0f} MB ({', '.join(parts)})")
+    print(f"  {megabytes(run) / megabytes(run / 'actor'):.2f}× its actor/", flush=True)
+    return seconds
+
+
+def time_trl(job: Job, arguments: argparse.Namespace) -> float:
+    seconds = seconds_of(train_trl, job, arguments.steps, arguments.dtype, arguments.trl_passes)
+    print(f"TRL: {seconds:.0f} s", flush=True)
+    return seconds
+
+
 def main() -> None:
+    sides = {"ours": time_ours, "trl": time_trl}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32")
-    parser.add_argument("--ours-only", action="store_true")
+    parser.add_argument("--trl-passes", type=int, default=1, help="parts in which TRL trains on a batch")
+    parser.add_argument("--only", choices=sides)
     arguments = parser.parse_intermixed_args()
     quieten()
     with tempfile.TemporaryDirectory() as scratch:
         job = Job.prepare(WORKLOADS[arguments.workload], arguments.prompts, Path(scratch))
-        settings = job.settings(arguments.steps, arguments.dtype)
-        ours, run = seconds_of(train_ours, settings, arguments.overrides), Path(settings["output_dir"])
-        parts = (f"{part.name}/ {megabytes(part):.0f}" for part in sorted(run.iterdir()) if part.is_dir())
-        print(f"ours: {ours:.0f} s; {megabytes(run):.0f} MB ({', '.join(parts)})")
-        print(f"  {megabytes(run) / megabytes(run / 'actor'):.2f}× its actor/", flush=True)
-        if not arguments.ours_only:
-            theirs = seconds_of(train_trl, job, arguments.steps, arguments.dtype)
-            print(f"TRL: {theirs:.0f} s. Ours is {theirs / ours:.2f}× as fast.")
+        if arguments.only:
+            sides[arguments.only](job, arguments)
+        else:
+            ours, theirs = time_ours(job, arguments), time_trl(job, arguments)
+            print(f"Ours is {theirs / ours:.2f}× as fast.")
 
 
 if __name__ == "__main__":
