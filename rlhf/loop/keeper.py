@@ -1,8 +1,10 @@
-"""The actor's verified weights, held in host memory, and the way back to them."""
+"""The actor's verified weights, and the way back to them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +14,9 @@ from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
 from rlhf.guards.health import Figure
 from rlhf.guards.verdict import Verdict
+from rlhf.runs.shelf import Shelf
 
-Weights = dict[str, Tensor]
+Weights = Mapping[str, Tensor]
 """Empty on every rank but the main one."""
 
 
@@ -35,15 +38,21 @@ class Kept:
 class Keeper:
     """Every method is collective."""
 
-    def __init__(self, actor: Learner, ranks: Ranks, merit_by: str) -> None:
-        self._actor, self._ranks, self.merit_by = actor, ranks, merit_by
+    def __init__(self, actor: Learner, ranks: Ranks, merit_by: str, folder: Path) -> None:
+        self._actor, self._ranks, self.merit_by, self._folder = actor, ranks, merit_by, folder
         self.start = self.copy(0)
         self.latest: Kept | None = None
         self.peak: Kept | None = None
 
     def copy(self, step: int, field: str = WEIGHT) -> Kept:
-        tensors = ((name, self._actor.read(name, field)) for name in self._actor.shapes)
-        return Kept(step, {name: t.to("cpu", copy=True) for name, t in tensors if self._ranks.is_main})
+        return Kept(step, self._shelved(partial(self._actor.read, field=field)))
+
+    def _shelved(self, read: Callable[[str], Any]) -> Weights:
+        """`read` is called on every rank, and has to give the tensor on the main one."""
+        shelf = Shelf(self._folder)
+        for name in self._actor.shapes:
+            self._ranks.on_main(partial(shelf.put, name, read(name)))
+        return shelf
 
     def place(self, near: Kept, far: Kept | None = None, share: float = 0.0) -> None:
         """Give the actor these weights, or those `share` of the way from them to `far`."""
@@ -104,7 +113,7 @@ class Keeper:
             if step not in known:
                 if (weights := read(stored["checkpoint"], stored["field"])) is None:
                     return self.start
-                known[step] = weights
+                known[step] = self._shelved(weights.get)
             merit = stored["merit"] if state["merit_by"] == self.merit_by else None
             return Kept(step, known[step], merit, stored["gain"], stored["blend"])
 

@@ -35,7 +35,9 @@ class Supervisor:
         self.task, self.config, self.recorder = task, task.config, recorder
         self.monitor = Monitor(task.config)
         self.lead = next(iter(task.learners))
-        self.keeper = Keeper(task.learners[self.lead], task.engine.ranks, _merit_by(task.config))
+        self.keeper = Keeper(
+            task.learners[self.lead], task.engine.ranks, _merit_by(task.config), recorder.path
+        )
         self.timeline = Timeline(task, checkpoints, recorder, self.monitor, self.keeper)
         self.progress = self.timeline.progress
         self._verdict: Verdict | None = None

@@ -50,7 +50,7 @@ class Checkpoints:
         step: int,
         models: Mapping[str, Learner],
         state: dict[str, Any],
-        kept: Mapping[str, dict[str, Tensor]],
+        kept: Mapping[str, Mapping[str, Tensor]],
     ) -> None:
         """`kept` holds earlier weights of the first model, by field."""
         self.wait()
@@ -205,28 +205,29 @@ class Checkpoints:
 
 
 def _shards(
-    models: Mapping[str, Learner], kept: Mapping[str, dict[str, Tensor]]
+    models: Mapping[str, Learner], kept: Mapping[str, Mapping[str, Tensor]]
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    for number, keys in enumerate(_shard_keys(models)):
+    # Before the first update there is nothing in an optimizer worth the disk space.
+    fields = [(name, field) for name, m in models.items() for field in (m.fields if m.updates else [WEIGHT])]
+    for number, keys in enumerate(_shard_keys(models, fields)):
         name = f"tensors-{number:05}.safetensors"
         yield name, {"/".join(key): models[key[0]].read(key[2], key[1]) for key in keys}
     for field, weights in kept.items():
-        prefix = f"{next(iter(models))}/{field}/"
-        yield f"{_KEPT}{field}.safetensors", {prefix + name: tensor for name, tensor in weights.items()}
+        for number, keys in enumerate(_shard_keys(models, [(next(iter(models)), field)])):
+            name = f"{_KEPT}{field}-{number:05}.safetensors"
+            yield name, {"/".join(key): weights[key[2]] for key in keys if weights}
 
 
-def _shard_keys(models: Mapping[str, Learner]) -> Iterator[list[Key]]:
+def _shard_keys(models: Mapping[str, Learner], fields: list[tuple[str, str]]) -> Iterator[list[Key]]:
     keys: list[Key] = []
     elements = 0
-    for model_name, model in models.items():
-        # Before the first update there is nothing in an optimizer worth the disk space.
-        for field in model.fields if model.updates else (WEIGHT,):
-            for name, shape in model.shapes.items():
-                if elements >= _SHARD_ELEMENTS:
-                    yield keys
-                    keys, elements = [], 0
-                keys.append((model_name, field, name))
-                elements += shape.numel()
+    for model, field in fields:
+        for name, shape in models[model].shapes.items():
+            if elements >= _SHARD_ELEMENTS:
+                yield keys
+                keys, elements = [], 0
+            keys.append((model, field, name))
+            elements += shape.numel()
     yield keys
 
 

@@ -68,13 +68,15 @@ def require_disk(inputs: Inputs, folder: Path) -> None:
     saves += 1 / 3  # step 0 is weights alone
     kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
     checkpoint, exports, best = estimate_disk(config)
-    checkpoint += 2 * best * (not config.actor.lora_rank)  # at worst, two sets of verified weights
-    needed = kept * checkpoint + exports + best * bool(evaluations)
+    verified = best * (not config.actor.lora_rank)
+    checkpoint += 2 * verified  # at worst
+    shelved = 4 * verified  # the starting weights, the latest, the peak, and those about to replace one
+    needed = kept * checkpoint + shelved + exports + best * bool(evaluations)
     needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GB
     if needed > free:
         raise InputError(
-            f"Checkpoints ({checkpoint:.1f} GB each) and exports need {needed:.1f} GB, and {folder} has "
-            f"{free:.1f} GB free. Choose an output_dir on a larger disk, lower checkpoint.keep, "
+            f"Checkpoints ({checkpoint:.1f} GB each), verified weights and exports need {needed:.1f} GB, and "
+            f"{folder} has {free:.1f} GB free. Choose an output_dir on a larger disk, lower checkpoint.keep, "
             "or set actor.lora_rank."
         )
