@@ -1,6 +1,7 @@
 """Tiny real models, and short runs on them."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -66,13 +67,14 @@ def placed(module, tokens=12):
     )
 
 
-def answers_of(model, vocabulary, prompts, floor=0, first_seed=0, markers=(), **settings):
+def answers_of(model, vocabulary, prompts, floor=0, first_seed=0, markers=(), at_once=math.inf, **settings):
     distribution = Distribution(
         GenerationConfig(**{"max_answer_tokens": 20, **settings}), Floor(vocabulary, floor, markers)
     )
     seeds = [(first_seed + index,) for index in range(len(prompts))]
     with model.inference():
-        return generate(model, [Prompt("", tokens) for tokens in prompts], seeds, distribution, vocabulary)
+        prompts = [Prompt("", tokens) for tokens in prompts]
+        return generate(model, prompts, seeds, distribution, vocabulary, at_once)
 
 
 def function(name):

@@ -30,12 +30,12 @@ class Actor:
         tokenizer = AutoTokenizer.from_pretrained(location)
         self.vocabulary = Vocabulary(tokenizer, len(tokenizer), end_ids, [], DEVICE)
 
-    def answers(self, prompts: list[list[int]], tokens: int, floor: int = 0) -> list[Answer]:
+    def answers(self, prompts: list[list[int]], tokens: int, floor: int = 0, rows: int = 64) -> list[Answer]:
         distribution = Distribution(GenerationConfig(max_answer_tokens=tokens), Floor(self.vocabulary, floor))
         seeds = [(row,) for row in range(len(prompts))]
         with self.placed.inference():
             return generate(
-                self.placed, [Prompt("", p) for p in prompts], seeds, distribution, self.vocabulary
+                self.placed, [Prompt("", p) for p in prompts], seeds, distribution, self.vocabulary, rows
             )
 
 
@@ -62,7 +62,7 @@ def fast_paths(bench: Bench) -> Iterator[tuple[bool, str]]:
         for dtype in bench.dtypes:
             # One token in 30 ends an answer, so that rows finish at different times.
             actor = Actor(bench.model(shape), dtype, range(2, plain.config.vocab_size // 30))
-            answers = actor.answers(prompts, min(48, bench.length))
+            answers = actor.answers(prompts, min(48, bench.length), rows=3)  # the batch gets refilled
             module = actor.placed.module
             logits = actor.placed(module.batch([answer.span for answer in answers]))
             trained, gradient = _logprobs_and_gradient(module, logits, answers)
@@ -80,7 +80,7 @@ def fast_paths(bench: Bench) -> Iterator[tuple[bool, str]]:
             )
             del gradient, exact_gradient, usual_gradient
     actor.placed.module.register_forward_hook(lambda module, inputs, logits: logits + 0 * logits.sum().item())
-    without_graph = actor.answers(prompts, min(48, bench.length))
+    without_graph = actor.answers(prompts, min(48, bench.length), rows=3)
     same = [answer.tokens for answer in without_graph] == [answer.tokens for answer in answers]
     yield same, "a model that cannot be recorded gives the same answers with no graph"
 

@@ -30,10 +30,16 @@ class Decoder(Protocol):
         ...
 
 
-def decoder_for(model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> Decoder:
+def can_refill(model: Placed) -> bool:
+    """Only a static cache. The other reads all rows as far as the longest, which costs what is saved."""
+    return bool(model.module.packed and model.can_replay)
+
+
+def decoder_for(model: Placed, prompts: Sequence[list[int]], new_tokens: int, rows: int = 0) -> Decoder:
+    """One that can be refilled may start on the first `rows` prompts alone."""
     if not model.module.packed:
         return GeneralDecoder(model, prompts, new_tokens)
-    return PackedDecoder(model, prompts, new_tokens, static=model.can_replay)
+    return PackedDecoder(model, prompts, new_tokens, rows or len(prompts))
 
 
 def _last_column(inputs: dict[str, Any]) -> Batch:
@@ -43,25 +49,32 @@ def _last_column(inputs: dict[str, Any]) -> Batch:
 
 
 class PackedDecoder:
-    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int, static: bool) -> None:
-        self.is_static = static
+    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int, rows: int) -> None:
+        self.is_static = static = model.can_replay
         self._lean = None if static else lean_step(model.module.transformer, new_tokens)
         self.is_lean = self._lean is not None
         self._model = model
-        self._prompts = prompts
-        self._positions = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+        self._waiting = iter(prompts)
+        self._positions = torch.tensor([len(prompt) for prompt in prompts[:rows]], device=model.device)
         self._cache = (StaticKVCache if static else KVCache)(
             self._positions, max(map(len, prompts)), new_tokens
         )
 
     def start(self) -> Tensor:
+        return self.refill(range(len(self._positions)))
+
+    def refill(self, rows: Sequence[int]) -> Tensor:
+        """Puts the next prompts in these rows, and gives their logits."""
+        prompts = [next(self._waiting) for _ in rows]
+        self._positions[list(rows)] = self._positions.new_tensor(list(map(len, prompts)))
         logits: dict[int, Tensor] = {}
-        for rows, batch in micro_batches(self._model, [Span.last(prompt) for prompt in self._prompts]):
-            if rows:
-                self._cache.expect_prompts(rows, batch.inputs["layout"].lengths)
+        for indices, batch in micro_batches(self._model, list(map(Span.last, prompts))):
+            filled = [rows[index] for index in indices]
+            if filled:
+                self._cache.expect_prompts(filled, batch.inputs["layout"].lengths)
                 batch.inputs["layout"].cache = self._cache
-            logits.update(zip(rows, self._model(batch), strict=False))
-        return torch.stack([logits[row] for row in range(len(self._prompts))])
+            logits.update(zip(filled, self._model(batch), strict=False))
+        return torch.stack([logits[row] for row in rows])
 
     def step(self, tokens: Tensor, running: Tensor) -> Tensor:
         self._cache.expect_token(self._positions, running)
@@ -76,7 +89,7 @@ class PackedDecoder:
                 "use_cache": False,
             }
             logits = self._model(_last_column(inputs))
-        self._positions += 1
+        self._positions += running
         return logits
 
     def keep(self, rows: Tensor) -> None:

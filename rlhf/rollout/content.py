@@ -173,5 +173,8 @@ class ContentCounter:
         content = settled + run * (brackets + is_marker == 0)
         return [settled, content, markers + run * is_marker, markers, run, brackets, letters, is_marker]
 
+    def restart(self, rows: Tensor) -> None:
+        self.state[:, rows] = 0
+
     def keep(self, rows: Tensor) -> None:
         self.state = self.state[:, rows]

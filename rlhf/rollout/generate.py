@@ -1,29 +1,25 @@
 """Draws answers from a model, token by token, on one rank."""
 
-import zlib
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rlhf.core.words import distinct_share, spells_marker
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
 from rlhf.engine.graphs import Replayed
-from rlhf.guards.health import AnswerStats
-from rlhf.models.decoders import decoder_for
+from rlhf.models.decoders import Decoder, PackedDecoder, can_refill, decoder_for
 from rlhf.rollout.answer import Answer
-from rlhf.rollout.content import ContentCounter, Vocabulary
-from rlhf.rollout.distribution import GREEDY, Distribution, early_end
-from rlhf.rollout.stop_strings import StopWatcher
+from rlhf.rollout.content import Vocabulary
+from rlhf.rollout.distribution import Distribution
+from rlhf.rollout.tape import Seed, Tape
 
 _TOKENS_BETWEEN_CHECKS = {True: 2, False: 8}
 """For answers that have ended: on a CPU, and on a GPU, where the host then has to wait."""
-
-Seed = tuple[int, ...] | None
-"""None asks for the greedy answer."""
+_FREE_SHARE_WORTH_REFILLING = 0.25
+"""A refill is a pass of its own through the model, however few its prompts."""
 
 
 def generate(
@@ -32,129 +28,54 @@ def generate(
     seeds: Sequence[Seed],
     distribution: Distribution,
     vocabulary: Vocabulary,
+    at_once: float = math.inf,
 ) -> list[Answer]:
     """One answer for each prompt, decided by the model and its seed alone. Needs `model.inference()`."""
-    limit = distribution.settings.max_answer_tokens
-    decoder = decoder_for(model, [prompt.tokens for prompt in prompts], limit)
-    tape = _Tape(seeds, distribution, vocabulary)
+    limit, batches = distribution.settings.max_answer_tokens, max(1, math.ceil(len(prompts) / at_once))
+    rows, answers = math.ceil(len(prompts) / batches), []
+    for part in np.array_split(range(len(prompts)), 1 if can_refill(model) else batches):
+        own, size = [prompts[index] for index in part], min(rows, len(part))
+        tape = Tape([seeds[index] for index in part], size, distribution, vocabulary)
+        _decode(model, decoder_for(model, [prompt.tokens for prompt in own], limit, size), tape, limit)
+        answers += tape.answers(own)
+    return answers
 
+
+def _decode(model: Placed, decoder: Decoder, tape: Tape, limit: int) -> None:
     def next_token() -> None:
         tape.draw(decoder.step(tape.tokens, tape.running))
 
     step = Replayed(next_token, model.device) if decoder.is_static else next_token
     tape.draw(decoder.start())
+    drawn = 1  # of the newest answers
     with torch.inference_mode() if decoder.is_lean else nullcontext():
-        for drawn in range(1, limit):
-            if drawn % _TOKENS_BETWEEN_CHECKS[tape.running.is_cpu] == 0:
-                alive = _closing_gaps(tape.running.tolist())
-                if not model.in_step(len(alive)):
+        while drawn < limit or tape.waiting:
+            if drawn % _TOKENS_BETWEEN_CHECKS[tape.running.is_cpu] == 0 or drawn == limit:
+                running = tape.running.tolist()
+                free = [row for row, runs in enumerate(running) if not runs]
+                if tape.waiting and len(free) >= _FREE_SHARE_WORTH_REFILLING * len(running):
+                    _step_with_new_prompts(decoder, tape, free[: tape.waiting])
+                    drawn = 1
+                    continue
+                if not model.in_step(sum(running)):
                     break
-                if len(alive) < len(tape.running) and not decoder.is_static:
+                if free and not decoder.is_static:
                     # A rank that is done keeps one row going for as long as the others need its shards.
-                    rows = tape.tokens.new_tensor(alive or [0])
+                    rows = tape.tokens.new_tensor(_closing_gaps(running) or [0])
                     tape.keep(rows)
                     decoder.keep(rows)
             step()
-    return tape.answers(prompts)
+            drawn += 1
+
+
+def _step_with_new_prompts(decoder: Decoder, tape: Tape, free: list[int]) -> None:
+    assert isinstance(decoder, PackedDecoder)
+    logits, rows = decoder.step(tape.tokens, tape.running), tape.tokens.new_tensor(free)
+    tape.refill(rows)
+    tape.draw(logits.index_copy_(0, rows, decoder.refill(free)))
 
 
 def _closing_gaps(running: list[bool]) -> list[int]:
     """The running rows. The last ones take the places of those that have ended, so that few have to move."""
     alive = [row for row, runs in enumerate(running) if runs]
     return [row if runs else alive.pop() for row, runs in enumerate(running[: len(alive)])]
-
-
-def _uniforms(seed: Seed, count: int) -> np.ndarray:
-    if seed is None:
-        return np.full(count, GREEDY, dtype=np.float32)
-    return np.random.default_rng(seed).random(count, dtype=np.float32)
-
-
-class _Tape:
-    """Everything drawn, kept on the device until the last token. It changes in place, as a graph needs."""
-
-    def __init__(self, seeds: Sequence[Seed], distribution: Distribution, vocabulary: Vocabulary) -> None:
-        count, limit, device = len(seeds), distribution.settings.max_answer_tokens, vocabulary.device
-        self._distribution, self._vocabulary, self._limit = distribution, vocabulary, limit
-        self._uniforms = torch.from_numpy(np.stack([_uniforms(seed, limit) for seed in seeds])).to(device)
-        self._counter = ContentCounter.start(vocabulary, count)
-        self._stops = StopWatcher(vocabulary.stops, count) if vocabulary.stops else None
-        self._rows = torch.arange(count, device=device)
-        self._position = self._rows.new_zeros(1)
-        self.tokens = torch.zeros_like(self._rows)
-        self.running = torch.ones_like(self._rows, dtype=torch.bool)
-        self.counts = torch.zeros(6, count, limit, dtype=torch.long, device=device)
-        self.figures = torch.zeros(3, count, limit, device=device)
-        self.kept: Tensor | None = None
-
-    def draw(self, logits: Tensor) -> None:
-        rows, position, counter = self._rows, self._position, self._counter
-        levels = self._distribution.floor.levels(counter, self._limit - position, self._stops)
-        draw = self._distribution.draw(logits, levels, self._uniforms[rows, position])
-        content, ends = self._count(draw.tokens)
-        counts = torch.stack([self.running, draw.tokens, levels, content, counter.marker_tokens, ends])
-        figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])
-        self.counts[:, rows, position] = counts
-        self.figures[:, rows, position] = torch.where(self.running, figures, 0.0)
-        if draw.kept is not None:
-            if self.kept is None:
-                self.kept = draw.kept.new_zeros(*self.counts.shape[1:], draw.kept.shape[1])
-            self.kept[rows, position] = draw.kept
-        self.running &= ~(ends | draw.entropy.isnan())
-        self.tokens.copy_(draw.tokens)
-        self._position += 1
-
-    def _count(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each answer's content with these tokens, and whether they end it."""
-        counter, stops, ends = self._counter, self._stops, self._vocabulary.is_end[tokens]
-        if stops:
-            stops.push(tokens, counter.content)
-        counter.push(tokens)
-        content = counter.content
-        if stops:
-            found = stops.found
-            return torch.where(found, stops.without_stop(content), content), ends | found
-        return content, ends
-
-    def keep(self, rows: Tensor) -> None:
-        self._rows, self.running, self.tokens = self._rows[rows], self.running[rows], self.tokens[rows]
-        self._counter.keep(rows)
-        if self._stops:
-            self._stops.keep(rows)
-
-    def answers(self, prompts: Sequence[Prompt]) -> list[Answer]:
-        vocabulary = self._vocabulary
-        running, all_tokens, levels, content, marker_tokens, ends = self.counts.tolist()
-        logprobs, entropy, end_probability = self.figures
-        totals = torch.stack([entropy.sum(1), early_end(end_probability)], 1).nan_to_num(-1.0).tolist()
-        answers = []
-        for row, prompt in enumerate(prompts):
-            length = sum(running[row])
-            tokens = all_tokens[row][:length]
-            text = vocabulary.text(prompt.tokens, tokens)
-            text, closing_tag = vocabulary.stops.split(text) if vocabulary.stops else (text, "")
-            answer_words = vocabulary.words(text)
-            stats = AnswerStats(
-                content=content[row][length - 1] if answer_words else 0,
-                finished=bool(ends[row][length - 1]),
-                distinct=distinct_share(answer_words, tokens),
-                marker_tokens=marker_tokens[row][length - 1] * spells_marker(text, vocabulary.markers),
-                fingerprint=zlib.crc32(" ".join(answer_words).encode()),
-                tokens=length,
-                entropy=max(0.0, totals[row][0]),
-                early_end=max(0.0, totals[row][1]),
-            )
-            answers.append(
-                Answer(
-                    prompt=prompt,
-                    tokens=tokens,
-                    text=text + closing_tag,
-                    stats=stats,
-                    finite=totals[row][0] >= 0,
-                    logprobs=logprobs[row, :length],
-                    levels=self.counts[2, row, :length],
-                    floored=[position for position in range(length) if levels[row][position]],
-                    kept=None if self.kept is None else self.kept[row, :length],
-                )
-            )
-        return answers

@@ -1,10 +1,8 @@
 """Samples a batch over all ranks, and sets it against the reference."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from rlhf.config import Config
@@ -19,7 +17,8 @@ from rlhf.rollout.answer import Answer, Replay, replay
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
-from rlhf.rollout.generate import Seed, generate
+from rlhf.rollout.generate import generate
+from rlhf.rollout.tape import Seed
 
 
 @dataclass(frozen=True)
@@ -116,11 +115,10 @@ class Sampler:
         """This rank's share. Equal prompts share a batch, and so do those of like length."""
         prompts, seeds = self.ranks.share(prompts), self.ranks.share(seeds)
         order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row].tokens), prompts[row].tokens))
-        answers: dict[int, Answer] = {}
+        in_order = [prompts[row] for row in order], [seeds[row] for row in order]
         with model.inference(many_passes=True):
-            for rows in np.array_split(order, math.ceil(len(order) / self._at_once)):
-                own = [prompts[row] for row in rows], [seeds[row] for row in rows]
-                answers.update(zip(rows, generate(model, *own, distribution, self.vocabulary), strict=True))
+            drawn = generate(model, *in_order, distribution, self.vocabulary, self._at_once)
+        answers = dict(zip(order, drawn, strict=True))
         return [answers[row] for row in range(len(prompts))]
 
     def replay_reference(

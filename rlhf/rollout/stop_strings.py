@@ -74,6 +74,9 @@ class StopWatcher:
         begins_here = (state == 0) | (stops.depth[following] <= stops.token_bytes[tokens])
         self._columns.copy_(torch.stack([following, torch.where(begins_here, content_before, before)]))
 
+    def restart(self, rows: Tensor) -> None:
+        self._columns[:, rows] = 0
+
     def keep(self, rows: Tensor) -> None:
         self._columns = self._columns[:, rows]
 
