@@ -130,15 +130,18 @@ class _Columns:
             first = listed[0] if isinstance(listed := cells.unpacked(fields[name]), list) and listed else None
             return [cells.as_text(first.get("output"), place)] if isinstance(first, dict) else []
         names = _PAIR_NAMES if name == "chosen" or self._stage == "reward" else (name,)
-        return [_content(fields[name], place) for name in names if name in present]
+        remedy = "Write the answer as text" + ", or set data.answer_column" * (self._stage != "reward") + "."
+        return [_content(fields[name], place, remedy) for name in names if name in present]
 
 
-def _content(value: Any, place: str) -> Content:
+def _content(value: Any, place: str, remedy: str = cells.FOR_A_PROMPT) -> Content:
     if cells.looks_like_conversation(value):
         value = cells.unpacked(value)
     if cells.is_message(value):
         value = [value]
-    return cells.as_messages(value, place) if isinstance(value, list) else cells.as_text(value, place)
+    if isinstance(value, list):
+        return cells.as_messages(value, place)
+    return cells.as_text(value, place, remedy)
 
 
 def _after_context(prompt: Content, side: Content) -> Content:

@@ -10,6 +10,7 @@ from rlhf.core.errors import InputError
 from rlhf.data.limits import is_too_deep
 from rlhf.data.prompt import Message
 
+FOR_A_PROMPT = "Correct the row, or set data.column to the column that holds the prompt."
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
 _ROLES |= dict.fromkeys(("bot", "model", "bing", "bard"), "assistant")
 _MESSAGE_KEYS = ("role", "from", "content", "value")
@@ -18,17 +19,14 @@ _PACKED_CONVERSATION = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", r
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
 
 
-def as_text(value: Any, place: str) -> str:
+def as_text(value: Any, place: str, remedy: str = FOR_A_PROMPT) -> str:
     if isinstance(value, str):
         return value
     if value is None or value != value:  # NaN is how pandas writes an empty cell
         return ""
     if type(value) in (int, float):
         return str(value)
-    raise InputError(
-        f"{place}: expected text or a list of chat messages, not {repr(value)[:60]}. "
-        "Correct the row, or set data.column to the column that holds the prompt."
-    )
+    raise InputError(f"{place}: expected text or a list of chat messages, not {repr(value)[:60]}. {remedy}")
 
 
 def is_empty(value: Any) -> bool:

@@ -167,6 +167,8 @@ def test_pairs_that_cannot_be_told_apart_are_counted_and_left_out(read):
     [
         ("sft", {"prompt": "q", "label": "a"}, "no column of answers.*data.answer_column"),
         ("sft", {"instruction": "i", "instances": {"output": ["a"]}}, "1 row with a missing answer"),
+        ("sft", {"question": "q", "answer": True}, "not True. Write the answer.*data.answer_column"),
+        ("reward", {"prompt": "q", "chosen": True, "rejected": False}, r"Write the answer as text\.$"),
         ("reward", {"prompt": "q", "chosen": "a"}, "need the columns 'chosen' and 'rejected'"),
         ("reward", {"chosen": "a", "rejected": "b", "margin": "wide"}, "line 1: the margin 'wide'"),
         ("reward", {"chosen": "a", "rejected": turns("q", "a")}, "Write both alike"),
