@@ -66,7 +66,10 @@ class PackedDecoder:
     def refill(self, rows: Sequence[int]) -> Tensor:
         """Puts the next prompts in these rows, and gives their logits."""
         prompts = [next(self._waiting) for _ in rows]
-        self._positions[list(rows)] = self._positions.new_tensor(list(map(len, prompts)))
+        places, lengths = self._positions.new_tensor([list(rows), list(map(len, prompts))])
+        self._positions[places] = lengths
+        if isinstance(self._cache, StaticKVCache):
+            self._cache.clear(places)
         logits: dict[int, Tensor] = {}
         for indices, batch in micro_batches(self._model, list(map(Span.last, prompts))):
             filled = [rows[index] for index in indices]

@@ -92,6 +92,11 @@ class StaticKVCache:
         self._key_starts = self._query_starts * self._width
         self._layers: dict[int, Tensor] = {}  # [2, rows × columns, heads, width]
 
+    def clear(self, rows: Tensor) -> None:
+        """What an ended row went on to compute may have overflowed, and a NaN gets through a mask."""
+        for layer in self._layers.values():
+            layer.unflatten(1, (self._count, self._width)).index_fill_(1, rows, 0)
+
     def expect_prompts(self, rows: list[int], lengths: list[int]) -> None:
         slots = (
             row * self._width + self._columns[:length] for row, length in zip(rows, lengths, strict=True)

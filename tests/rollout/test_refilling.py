@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rlhf.models.actor import load_language_model
+from rlhf.models.kv_cache import StaticKVCache
 from rlhf.models.loading import LoadOptions
 from rlhf.rollout.distribution import Distribution
 from tests.helpers import answers_of, placed, tiny_model
@@ -58,3 +59,15 @@ def test_refilling_takes_fewer_passes_and_no_more_rows(world, tmp_path, monkeypa
     lengths = [len(answer.tokens) for answer in answers]
     one_batch_after_another = sum(max(lengths[start : start + 8]) for start in range(0, len(lengths), 8))
     assert max(rows) == 8 and len(rows) < 0.75 * one_batch_after_another
+
+
+def test_an_overflow_in_an_ended_row_does_not_reach_the_next_answer(world, tmp_path, monkeypatch, vocabulary):
+    model, vocabulary = load(world, tmp_path, "llama"), often_ending(vocabulary)
+    expected, expect_token = answers_of(model, vocabulary, PROMPTS), StaticKVCache.expect_token
+
+    def overflowing(cache, positions, running):
+        expect_token(cache, positions, running)
+        cache._layers[0].unflatten(1, (len(running), -1))[:, ~running] = torch.nan
+
+    monkeypatch.setattr(StaticKVCache, "expect_token", overflowing)
+    assert_same_answers(answers_of(model, vocabulary, PROMPTS, at_once=5), expected)
