@@ -22,7 +22,7 @@ from rlhf.config import with_overrides
 def train_ours(settings: dict[str, Any], overrides: list[str]) -> None:
     quieten()
     result = rlhf.train(with_overrides(settings, overrides))
-    if result.steps < settings["train"]["steps"]:
+    if result.steps < settings["train"]["steps"] or result.exported_step is None:
         raise RuntimeError(f"A run that was cut short cannot be timed: {result.message}")
     print(result.message, flush=True)
 
@@ -72,6 +72,8 @@ def main() -> None:
     parser.add_argument("--trl-passes", type=int, default=1, help="parts in which TRL trains on a batch")
     parser.add_argument("--only", choices=sides)
     arguments = parser.parse_intermixed_args()
+    if WORKLOADS[arguments.workload].answers % arguments.trl_passes:
+        parser.error("--trl-passes has to divide the workload's batch.")
     quieten()
     with tempfile.TemporaryDirectory() as scratch:
         job = Job.prepare(WORKLOADS[arguments.workload], arguments.prompts, Path(scratch))

@@ -4,7 +4,7 @@ import logging
 import weakref
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -94,14 +94,24 @@ def _learners(config: Config) -> list[tuple[_Model, LearnerConfig]]:
     return found
 
 
-def estimate_disk(config: Config) -> tuple[float, float, float]:
-    """GB for a checkpoint, for the exports that every run makes, and for one more export of the actor."""
+class DiskEstimate(NamedTuple):
+    """In GB."""
+
+    checkpoint: float
+    exports: float
+    """Those that every run makes."""
+    whole_model: float
+    trained_weights: float
+    """Like `whole_model`, of the model that the run is for."""
+
+
+def estimate_disk(config: Config) -> DiskEstimate:
     trained, loaded, _ = zip(*(model.count() for model, _ in _learners(config)), strict=True)
     saved = 3 * sum(trained) + config.actor.ema * trained[0]
     exported = loaded[0] * (1 + config.actor.ema) + trained[0] * bool(config.actor.lora_rank)
     if config.has_critic:
         exported += trained[1] if exports_adapters(config) else loaded[1]
-    return 4 * saved / GB, 4 * exported / GB, 4 * loaded[0] / GB
+    return DiskEstimate(*(4 * count / GB for count in (saved, exported, loaded[0], trained[0])))
 
 
 def estimate_memory(
@@ -148,7 +158,6 @@ def estimate_memory(
             own = 4 * trained
             sampling = size * trained * (size < 4)  # autocast's copies
             sampling += size * loaded * (on_cpu and model.packs(train.fast_path) and repacks(dtype, answer))
-        weights += 4 * trained * (on_cpu and model is actor)  # the guards' copy of the start
         lasting += own * keeps_gradients
         gradients += own
         activations = max(activations - own, needed)

@@ -27,6 +27,7 @@ class Shelf(Mapping[str, Tensor]):
 
     def put(self, name: str, tensor: Tensor) -> None:
         with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
             self._places[name] = self._file.seek(0, os.SEEK_END), tensor.shape
             self._file.write(tensor.cpu().contiguous().numpy().data)
             self._file.flush()

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 import rlhf
 from rlhf.cli.commands import app
-from rlhf.config import dump_config
+from rlhf.config import dump_config, with_overrides
 from rlhf.engine.plain import PlainEngine
-from rlhf.models.memory import GB, estimate_memory
+from rlhf.models.memory import GB, estimate_disk, estimate_memory
 from rlhf.tasks.rl.inputs import read_inputs, require_disk
 from tests.helpers import CPU, configure, function, tiny_model, train_with
 
@@ -156,3 +156,16 @@ def test_too_little_disk_is_refused_before_loading_and_a_resumed_run_counts_what
         with (tmp_path / "run" / "checkpoints" / f"{number}.safetensors").open("wb") as sparse:
             sparse.truncate(free)
     require_disk(read_inputs(config, print), tmp_path / "run")
+
+
+def test_a_reward_model_with_lora_needs_no_disk_for_copies_of_its_trunk(world, tmp_path):
+    data = {"path": str(world / "prompts.jsonl")}
+    whole, adapted = (
+        estimate_disk(
+            with_overrides(
+                {"task": "reward", "reward": {"model": str(world / "actor"), **lora}, "data": data}, []
+            )
+        )
+        for lora in ({}, {"lora_rank": 1})
+    )
+    assert whole.trained_weights == whole.whole_model > 10 * adapted.trained_weights

@@ -45,6 +45,7 @@ def test_a_full_disk_is_named(tmp_path):
 
 def test_verified_weights_on_the_disk_come_back_through_a_checkpoint_in_shards(world, tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.runs.checkpoints._SHARD_ELEMENTS", 10_000)
+    tmp_path /= "not there yet"
     config = configure(world, tmp_path, "train.steps=3", "guards.probe_every=2")
     first = trainer_for(config)
     with closing(first.recorder):

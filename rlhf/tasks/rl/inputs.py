@@ -67,9 +67,8 @@ def require_disk(inputs: Inputs, folder: Path) -> None:
     saves: float = max(math.ceil(steps / config.checkpoint.every), evaluations + 1)
     saves += 1 / 3  # step 0 is weights alone
     kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
-    checkpoint, exports, best = estimate_disk(config)
-    verified = best * (not config.actor.lora_rank)
-    checkpoint += 2 * verified  # at worst
+    checkpoint, exports, best, verified = estimate_disk(config)
+    checkpoint += 2 * verified  # at worst, two sets that are not the present weights
     shelved = 4 * verified  # the starting weights, the latest, the peak, and those about to replace one
     needed = kept * checkpoint + shelved + exports + best * bool(evaluations)
     needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB

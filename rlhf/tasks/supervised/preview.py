@@ -46,7 +46,7 @@ def _supervised(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
     for remark in remarks:
         note(remark)
     task = read_task(config, engine, note)
-    checkpoint_gb, _, weights_gb = estimate_disk(config)
+    checkpoint_gb, _, weights_gb, _ = estimate_disk(config)
     checked = {
         "train": task.examples,
         "held_out": len(task.data.held_out),
