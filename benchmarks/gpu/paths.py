@@ -43,7 +43,7 @@ def _logprobs_and_gradient(model: Any, logits: torch.Tensor, answers: list[Answe
     tokens = torch.tensor([token for answer in answers for token in answer.tokens], device=DEVICE)
     logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
     gradients = torch.autograd.grad(logprobs.sum(), list(model.parameters()))
-    return [logprobs.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+    return [logprobs.detach(), torch.cat([gradient.to_dense().flatten() for gradient in gradients])]
 
 
 def _plainly(model: Any, answers: list[Answer], dtype: str) -> list[torch.Tensor]:
