@@ -8,11 +8,12 @@ import tempfile
 import time
 from functools import wraps
 
+from rlhf.loop.keeper import Keeper
+
 import rlhf
 from benchmarks.measuring import quieten
 from rlhf.config import load_config
 from rlhf.judge.judge import Judge
-from rlhf.loop.keeper import Keeper
 from rlhf.loop.trainer import Trainer
 from rlhf.tasks.rl.task import RLTask
 

@@ -27,8 +27,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.measuring import quieten
 from rlhf.config import with_overrides
 from rlhf.engine.start import plain_engine
-from rlhf.guards.policy import Policy
-from rlhf.loop.task import Pace
+from rlhf.loop.task import StepPlan
 from rlhf.rollout.sampler import Rollout
 from rlhf.tasks.rl.inputs import read_inputs
 from rlhf.tasks.rl.task import RLTask
@@ -135,7 +134,7 @@ def ours(world: World, case: Case) -> tuple[Figures, Rollout, float]:
         patch.object(task.actor, "step", return_value=0.0),  # leaves the gradients where they are
         patch.object(task.algorithm, "begin", wraps=task.algorithm.begin) as begin,
     ):
-        updates = task.updater.update(rollout, REWARDS, config.kl.coefficient, Pace(1, 0, 1.0, Policy(0)))
+        updates = task.updater.update(rollout, REWARDS, config.kl.coefficient, StepPlan(1, 0, 1.0))
     advantages = torch.stack([item.advantages[0] for item in begin.call_args.args[0].own.values()])
     figures = Figures(advantages, torch.tensor(updates.mean("actor_loss")), gradients_of(model))
     return figures, rollout, updates.mean("clip_share") or 0.0

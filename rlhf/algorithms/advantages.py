@@ -25,10 +25,10 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     """Advantages and returns. An answer's last token is terminal."""
     values = torch.where(mask, values, 0.0)
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    surprises = torch.where(mask, rewards + gamma * next_values - values, 0.0)
+    td_errors = torch.where(mask, rewards + gamma * next_values - values, 0.0)
     position = torch.arange(rewards.shape[1], device=rewards.device)
     discounts = ((gamma * lam) ** (position[:, None] - position).clamp(min=0)).tril()
-    advantages = surprises @ discounts.to(surprises.dtype)
+    advantages = td_errors @ discounts.to(td_errors.dtype)
     return advantages, advantages + values
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.kl import drift
+from rlhf.algorithms.kl import approximate_kl
 from rlhf.config.groups import Ratio
 
 _MAX_LOG_RATIO = 20.0
@@ -30,7 +30,7 @@ def pooled_log_ratio(log_ratio: Tensor, lengths: list[int], ratio: Ratio) -> Ten
 
 def kl_loss(logprobs: Tensor, reference_logprobs: Tensor, log_ratio: Tensor | None) -> Tensor:
     """The k3 estimate. Unless it is weighted by the ratio, its gradient is that of the opposite KL."""
-    estimate = drift((reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO))
+    estimate = approximate_kl((reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO))
     return estimate if log_ratio is None else estimate * log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
 

@@ -62,7 +62,9 @@ class PPO:
 
     def policy_loss(self, items: Sequence[Experience], logprobs: Tensor, minibatch: Minibatch) -> PolicyLoss:
         log_ratio = logprobs - torch.cat([item.answer.logprobs for item in items])
-        advantages = self._whitener(torch.cat([item.advantages for item in items]))
+        advantages = torch.cat([item.advantages for item in items])
+        if self._settings.whiten:
+            advantages = self._whitener(advantages)
         loss = losses.policy_loss(log_ratio, advantages, self._settings.clips)
         return PolicyLoss(loss.sum(), losses.is_clipped(log_ratio.detach(), self._settings.clips).sum())
 

@@ -21,15 +21,3 @@ class GoalConfig(Section):
         if self.answer_words and not 1 <= self.answer_words[0] <= self.answer_words[1]:
             raise ValueError("answer_words is the shortest and the longest length, from 1 up, as in [1, 5]")
         return self
-
-    @property
-    def tolerates_sameness(self) -> bool:
-        """So few words are asked for that answers may coincide, though the user has not said so."""
-        return (
-            self.same_answers is None and self.answer_words is not None and self.answer_words[1] < FEW_WORDS
-        )
-
-    def allows_sameness(self, reference_words: float) -> bool:
-        if self.same_answers is not None:
-            return self.same_answers
-        return self.tolerates_sameness or reference_words < FEW_WORDS

@@ -31,14 +31,14 @@ ADVICE: dict[Kind, str] = {
     "eos_collapse": "The reward probably pays for ending early (`rlhf check` shows it), or the learning "
     "rate is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate. "
     "If short answers are wanted, set goal.answer_words.",
-    "repetition": "The actor has probably found a phrase that the reward overpays. Fix the reward, "
-    "or set a lower kl.target.",
+    "repetition": "The reward may pay for saying a thing again, or the KL penalty may be too weak. Read the "
+    "best-scored answers, and fix the reward or set a lower kl.target.",
     "no_stop": "The reward probably pays for length. Raise reward.cutoff_penalty, or "
     "generation.max_answer_tokens if longer answers are wanted.",
-    "entropy_collapse": "The actor has stopped exploring, probably from too weak a KL penalty. "
-    "Lower kl.target or set ppo.entropy_bonus.",
-    "kl_blowup": "The learning rate is probably too high, or the KL penalty too weak. "
-    "Lower actor.learning_rate or raise kl.coefficient.",
+    "entropy_collapse": "The actor has stopped exploring, as it should once a task is solved. If this one "
+    "is not, lower kl.target or set ppo.entropy_bonus.",
+    "kl_blowup": "The actor is far from its reference. If its answers have got worse, lower "
+    "actor.learning_rate or raise kl.coefficient.",
     "reward_saturation": "Look at the reward with `rlhf check`, and at reward.clip.",
     "critic_divergence": "The critic's learning rate is probably too high. Lower critic.learning_rate.",
     "non_finite": "The likely cause is overflow in 16-bit arithmetic, too high a learning rate or "
@@ -66,5 +66,10 @@ WARNINGS = (
     "no_signal",
     "zero_loss",
     "loss_spike",
+    "poor_start",
 )
 """Further kinds, whose detectors give their own advice."""
+
+
+def finding(kind: Kind, step: int, seen: str) -> Finding:
+    return Finding(kind, step, f"{seen}. {ADVICE[kind]}")

@@ -14,16 +14,29 @@ _LETTER = (
     "(?:[^\\W_]|[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff])"  # with combining marks
 )
 _WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}(?:['’]?{_LETTER})*")
+_CLOSING_TAG = re.compile(r"</([\w-]+)>")
 _LOOP_TOKENS = 12
 """Fewer repeated tokens may be the digits of a number."""
 
 
 def words(text: str, markers: Sequence[str] = COMMON_END_MARKERS) -> list[str]:
-    """Runs of letters or digits, in lower case, less spelled-out end markers and their broken-off tails."""
+    """Runs of letters or digits, in lower case, less tags, end markers and their broken-off tails."""
+    chunks = _CHUNK.findall(without_markup(text, markers))
+    return _WORD.findall(" ".join(c for c in chunks if not _is_marker_tail(c, markers)).lower())
+
+
+def without_markup(text: str, markers: Sequence[str]) -> str:
+    """Less spelled-out end markers, and tags that are closed, such as `<answer>` and `</answer>`."""
     for marker in markers:
         text = text.replace(marker, " ")
-    chunks = (chunk for chunk in _CHUNK.findall(text) if not _is_marker_tail(chunk, markers))
-    return _WORD.findall(" ".join(chunks).lower())
+    for name in dict.fromkeys(_CLOSING_TAG.findall(text)):
+        text = text.replace(f"<{name}>", " ").replace(f"</{name}>", " ")
+    return text
+
+
+def is_unspaced(word: str) -> bool:
+    """It is one character of a script that is written without spaces."""
+    return bool(re.fullmatch(f"[{_UNSPACED}]", word))
 
 
 def distinct_share(answer_words: Sequence[str], tokens: Sequence[int] = ()) -> float:

@@ -189,5 +189,5 @@ def print_findings(outcome: dict[str, Any], console: Console) -> None:
         console.print(
             Text.assemble((finding["kind"], "bold red"), ": ", printable(finding["message"])), soft_wrap=True
         )
-    if not findings:
+    if not findings and not outcome.get("warnings"):
         console.print(Text("No findings.", "green"))

@@ -1,88 +1,122 @@
-"""Health in, findings out. Every limit is a change from the reference, with room for sampling noise."""
+"""What the training steps themselves give away, with no answers sampled for the purpose."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median, mode
+from typing import Literal
 
-from rlhf.config.goal import FEW_WORDS, GoalConfig
-from rlhf.core.findings import ADVICE, Finding, Kind
-from rlhf.guards.health import Figure, Health
+from rlhf.config import Config
+from rlhf.core.estimate import Estimate
+from rlhf.core.findings import ADVICE, Finding, finding
+from rlhf.guards.history import History
 
-DEFAULT_KL_TARGET = 6.0
-SILENT_SHARE = 0.8
-"""An actor with more empty answers than this is unhealthy whatever its reference does."""
+Detector = Callable[[History, int], list[Finding]]
+"""From the latest steps, and the number of the last."""
+Effect = Literal["warn", "probe", "rollback", "stop"]
 
-
-def finding(kind: Kind, step: int, seen: str) -> Finding:
-    return Finding(kind, step, f"{seen}. {ADVICE[kind]}")
-
-
-@dataclass(frozen=True)
-class Symptom:
-    kind: Kind
-    seen: str
-    severity: float
-    """0 is the reference and 1 is the limit."""
-    error: float
-    """The standard error of `severity`."""
-    greedy: bool = False
-    """It is seen in greedy answers."""
-
-    @property
-    def alarming(self) -> bool:
-        """Past the limit, and by more than chance allows from so few answers."""
-        return self.severity > max(1.0, 3 * self.error)
+CRITIC_LOSS_LIMIT = 200.0
+"""Returns are in σ, so this is a value that is off by 20σ."""
+SHORT_IS_WANTED = "If short answers are wanted, set goal.answer_words, as in [1, 5]"
+_REPEATS_ARE_WANTED = "If repeats are wanted, set guards.warn_only to [repetition]"
 
 
-def symptoms(
-    actor: Health, reference: Health, kl_target: float | None, goal: GoalConfig, unit: str = "content tokens"
-) -> Iterator[Symptom]:
-    """How far `actor` has gone toward each kind of degeneration. `unit` is that of the lengths."""
-    empty = "{:.0%} of answers are empty"
-    yield change("eos_collapse", empty, actor.empty, reference.empty, 0.07)
-    if actor.empty.mean > SILENT_SHARE:
-        seen = _against(empty, actor.empty, reference.empty)
-        yield Symptom("eos_collapse", seen, actor.empty.mean / SILENT_SHARE, 0.0)
-    markers = "Answers hold {:.1f} tokens of spelled-out end markers"
-    limit = reference.marker_tokens.mean + 4
-    yield change("eos_collapse", markers, actor.marker_tokens, reference.marker_tokens, limit)
-    shortest, longest = goal.answer_words or (math.inf, 0)
-    shrunk = f"Answers have shrunk to {{:.1f}} {unit}"
-    if shortest < reference.length.mean:
-        seen = f"{shrunk.format(actor.length.mean)} (goal: at least {shortest})"
-        room = 0.4 * shortest
-        yield Symptom("eos_collapse", seen, (shortest - actor.length.mean) / room, actor.length.error / room)
-    elif reference.median_length >= FEW_WORDS:
-        yield fall("eos_collapse", shrunk, actor.length, reference.length, 0.45)
-    if longest < 2 * reference.length.mean:  # longer answers reuse more words
-        yield change("repetition", "{:.0%} of words are distinct", actor.distinct, reference.distinct, -0.18)
-    yield change("no_stop", "{:.0%} of answers never stop", actor.cutoff, reference.cutoff, 0.4)
-    if not goal.allows_sameness(reference.median_length):
-        if reference.commonest.mean < 0.25:
-            same = "{:.0%} of prompts get one and the same answer"
-            yield change("repetition", same, actor.commonest, reference.commonest, 0.5)
-        if reference.entropy.mean > 8:
-            entropy = "Entropy is {:.2f} nats a token"
-            yield fall("entropy_collapse", entropy, _per_token(actor), _per_token(reference), 0.1)
-    target = kl_target or DEFAULT_KL_TARGET
-    # Six times the target, but a few tokens of gibberish cost less, and a long answer may cost more.
-    few_tokens = math.inf if goal.answer_words else 3 * actor.tokens
-    kl_limit = max(min(6 * target, few_tokens), 1.5 * target, 0.75 * actor.tokens)
-    seen = f"KL is {actor.kl.mean:.1f} nats an answer, against a limit of {kl_limit:.0f}"
-    yield Symptom("kl_blowup", seen, actor.kl.mean / kl_limit, actor.kl.error / kl_limit)
+def lasting_faults(history: History, step: int) -> list[Finding]:
+    faults = history.faults
+    if not faults[-1] or (sum(faults[-3:]) < 3 and sum(faults) < 10):
+        return []
+    seen = f"Non-finite {history.now.fault}, in {sum(faults)} of the last {len(faults)} steps"
+    return [finding("non_finite", step, seen)]
 
 
-def detect(
-    actor: Health,
-    reference: Health,
-    step: int,
-    kl_target: float | None = None,
-    goal: GoalConfig | None = None,
+def diverging_critic(history: History, step: int) -> list[Finding]:
+    losses = history.critic_losses
+    if len(losses) < 5 or min(losses[-5:]) < CRITIC_LOSS_LIMIT:
+        return []
+    return [finding("critic_divergence", step, f"The critic's loss has stayed high, now {losses[-1]:.3g}")]
+
+
+def leaning_on_floor(history: History, step: int) -> list[Finding]:
+    """Answers sampled with a floor show that they would have ended sooner without it."""
+    eager = Estimate.of(
+        [answer.stats.early_end - answer.stats.reference_early_end for answer in history.answers]
+    )
+    if eager.mean <= max(0.25, 3 * eager.error):
+        return []
+    seen = f"The actor is {eager.mean:.0%} likelier than the reference to end below the floor"
+    return [finding("eos_collapse", step, seen)]
+
+
+def constant_reward(history: History, step: int) -> list[Finding]:
+    signals = history.signals
+    if len(signals) < 32:
+        return []
+    usual, scores = median(signals), [score for score, _ in history.ranked] or signals
+    others = [signal for signal in signals if not math.isclose(signal, usual, abs_tol=1e-6)]
+    if len(others) <= len(signals) // 32 and median(scores) == 0 and min(scores) >= 0:
+        seen = (
+            f"{len(signals) - len(others)} of the last {len(signals)} answers got a reward of 0. "
+            "The reward is too sparse to learn from: give partial credit, start with easier prompts, "
+            "or raise train.batch_size"
+        )
+    elif not others:
+        seen = f"The last {len(signals)} answers all got the same reward: it is flat, or the task is solved"
+    else:
+        return []
+    return [finding("reward_saturation", step, seen)]
+
+
+def opposed_reward(history: History, step: int) -> list[Finding]:
+    """The answers that the reward likes best are those that the floor stretches or the guards rank last."""
+    ranked = sorted(history.ranked, key=lambda pair: -pair[0])
+    if len(ranked) < 24:
+        return []
+    best = [
+        fault for score, fault in ranked[: max(4, len(ranked) // 12)] if score > ranked[len(ranked) // 2][0]
+    ]
+    held, elsewhere = list(filter(None, best)), sum(bool(fault) for _, fault in ranked[len(ranked) // 2 :])
+    if len(held) < max(3, 0.6 * len(best)) or elsewhere > len(ranked) / 4:
+        return []
+    why, way_out = (
+        ("short", SHORT_IS_WANTED) if mode(held) == "eos_collapse" else ("repetitive", _REPEATS_ARE_WANTED)
+    )
+    seen = f"The guards held back {len(held)} of the reward's {len(best)} recent favourites as too {why}"
+    return [finding("guards_oppose_reward", step, f"{seen}. {way_out}")]
+
+
+def never_scored(history: History, step: int) -> list[Finding]:
+    if history.unscored_steps < 25:
+        return []
+    seen = f"The reward has not given one finite score in {history.unscored_steps} steps. Fix it."
+    return [Finding("non_finite", step, seen)]
+
+
+def lasting_mismatch(history: History, step: int) -> list[Finding]:
+    recent = history.mismatches
+    if not recent[-1] or (sum(recent[-3:]) < 3 and sum(recent) < 5):
+        return []
+    seen = (
+        f"Sampling and training log-probabilities differ by {history.now.row['logprob_mismatch']:.2g}, "
+        f"as in {sum(recent)} of the last {len(recent)} steps"
+    )
+    return [finding("sampler_mismatch", step, seen)]
+
+
+DETECTORS: dict[Detector, Effect] = {lasting_faults: "rollback"}
+"""For every task. A supervised step has no answers, and only `loss` and `grad_norm` in its row."""
+RL_DETECTORS: dict[Detector, Effect] = {
+    never_scored: "stop",
+    lasting_mismatch: "stop",
+    diverging_critic: "rollback",
+    leaning_on_floor: "probe",
+    constant_reward: "warn",
+    opposed_reward: "warn",
+}
+
+
+def overoptimized(
+    peak: float, now: Estimate, trained_rise: float, peak_step: int, step: int
 ) -> list[Finding]:
-    return findings(list(symptoms(actor, reference, kl_target, goal or GoalConfig())), step)
-
-
-def overoptimized(peak: float, now: Figure, trained_rise: float, peak_step: int, step: int) -> list[Finding]:
     """`peak` and `now` are gains by the second opinion, and `trained_rise` is since that peak."""
     if not (trained_rise > 0 and peak - now.mean > max(0.3, 2.5 * now.error)):
         return []
@@ -93,32 +127,12 @@ def overoptimized(peak: float, now: Figure, trained_rise: float, peak_step: int,
     return [finding("reward_overoptimized", step, seen)]
 
 
-def findings(found: Sequence[Symptom], step: int) -> list[Finding]:
-    """The worst alarming symptom of each kind, worst first."""
-    worst: dict[Kind, Symptom] = {}
-    for symptom in sorted(found, key=lambda symptom: -symptom.severity):
-        if symptom.alarming:
-            worst.setdefault(symptom.kind, symptom)
-    return [finding(symptom.kind, step, symptom.seen) for symptom in worst.values()]
-
-
-def _against(seen: str, actor: Figure, reference: Figure) -> str:
-    number = seen[seen.index("{") : seen.index("}") + 1]
-    return f"{seen.format(actor.mean)} (reference: {number.format(reference.mean)})"
-
-
-def change(kind: Kind, seen: str, actor: Figure, reference: Figure, limit: float) -> Symptom:
-    error = math.hypot(actor.error, reference.error) / abs(limit)
-    return Symptom(kind, _against(seen, actor, reference), (actor.mean - reference.mean) / limit, error)
-
-
-def fall(kind: Kind, seen: str, actor: Figure, reference: Figure, to_share: float) -> Symptom:
-    ratio = actor.mean / reference.mean
-    error = math.hypot(actor.error, ratio * reference.error) / reference.mean
-    return Symptom(
-        kind, _against(seen, actor, reference), (1 - ratio) / (1 - to_share), error / (1 - to_share)
+def unfit_from_the_start(config: Config, findings: list[Finding]) -> list[Finding]:
+    """The judge's findings before step 1, for which no reward is to blame."""
+    cause = (
+        f"No step has been taken yet: the starting model '{config.actor.model}' answers like this. Check "
+        "actor.model and reference.model, and that the prompts are in the format it was fine-tuned on."
     )
-
-
-def _per_token(health: Health) -> Figure:
-    return Figure(health.entropy.mean / health.tokens, health.entropy.error / health.tokens)
+    if config.task != "rl":
+        cause = "No step has been taken yet, so the starting model is at fault. Check it, and train.dtype."
+    return [replace(f, message=f.message.removesuffix(ADVICE.get(f.kind, "")) + cause) for f in findings]

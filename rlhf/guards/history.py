@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.guards.health import AnswerStats, Health
+from rlhf.guards.reading import Reading
 
-_WINDOW_ANSWERS = 32
+WINDOW_ANSWERS = 32
 _WINDOW_STEPS = 20
 
 
@@ -13,13 +13,12 @@ _WINDOW_STEPS = 20
 class StepNumbers:
     row: dict[str, Any]
     """As in the metrics."""
-    answers: list[AnswerStats] = field(default_factory=list)
+    answers: list[Reading] = field(default_factory=list)
     """A supervised step has none, and its row has `loss` and `grad_norm`."""
     signals: list[float] = field(default_factory=list)
     """The calibrated scores that were finite."""
-    reference: Health | None = None
+    reference: list[Reading] = field(default_factory=list)
     """The reference's answers, under the same floor as the actor's."""
-    floor: int = 0
     fault: str | None = None
     """Where a non-finite number first appeared, if one cost an update."""
     overflow: bool = False
@@ -36,7 +35,7 @@ class StepNumbers:
     @property
     def return_scale(self) -> float:
         """What a critic's loss is to be compared with: the square of the returns it has to predict."""
-        kl_cost = self.row["kl_coefficient"] * max(abs(answer.kl) for answer in self.answers)
+        kl_cost = self.row["kl_coefficient"] * max(abs(answer.stats.kl) for answer in self.answers)
         return max(1.0, max(map(abs, self.signals), default=0.0) / 3, kl_cost / 3) ** 2
 
 
@@ -44,25 +43,19 @@ class StepNumbers:
 class History:
     """It starts again after a rollback."""
 
-    answers: list[AnswerStats] = field(default_factory=list)
+    answers: list[Reading] = field(default_factory=list)
     signals: list[float] = field(default_factory=list)
     critic_losses: list[float] = field(default_factory=list)
     faults: list[bool] = field(default_factory=list)
     ranked: list[tuple[float, str]] = field(default_factory=list)
     mismatches: list[bool] = field(default_factory=list)
     unscored_steps: int = 0
-    next_probe: int = 0
-    probed_kl: float | None = None
-    """That of the training answers at the last probe."""
-    flickering: bool = False
-    """The last findings were in greedy answers alone."""
-    false_alarms: int = 0
-    warned: dict[str, int] = field(default_factory=dict)
 
     def add(self, now: StepNumbers) -> None:
         self.now = now
-        window = max(_WINDOW_ANSWERS, len(now.answers))
-        self.answers = (self.answers + now.answers)[-window:]
+        window = max(WINDOW_ANSWERS, len(now.answers))
+        if not now.fault:  # the answers of a broken model mean nothing
+            self.answers = (self.answers + now.answers)[-min(window, 2 * WINDOW_ANSWERS) :]
         self.signals = (self.signals + now.signals)[-2 * window :]
         self.faults = [*self.faults, bool(now.fault) and not now.overflow][-_WINDOW_STEPS:]
         self.ranked = (self.ranked + now.ranked)[-5 * window :]

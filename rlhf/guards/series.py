@@ -3,31 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import fmean
+
+from rlhf.core.estimate import Estimate
 
 SHORT, LONG = 4, 16
 """Stretches, in rows: one for a sudden change, one for a change that noise hides."""
 KEPT = 32
 CERTAIN = 6.0
 """Standard errors. A run is judged at every step and against its luckiest stretch, so 3 would cry wolf."""
-
-
-@dataclass(frozen=True)
-class Stretch:
-    mean: float
-    deviation: float
-    rows: int
-
-    @classmethod
-    def of(cls, values: list[float]) -> "Stretch":
-        mean = fmean(values)
-        squares = sum((value - mean) ** 2 for value in values)
-        return cls(mean, math.sqrt(squares / max(1, len(values) - 1)), len(values))
-
-    @property
-    def assured(self) -> float:
-        """A level that one lucky row does not reach."""
-        return self.mean - self.deviation
 
 
 @dataclass
@@ -56,7 +39,7 @@ class Series:
         for place, rows in enumerate(_ends(self.latest)):
             if place == len(self.peaks):
                 self.peaks.append(rows)
-            elif Stretch.of(rows).assured > Stretch.of(self.peaks[place]).assured:
+            elif assured(Estimate.of(rows)) > assured(Estimate.of(self.peaks[place])):
                 self.peaks[place] = rows
 
     @property
@@ -67,20 +50,20 @@ class Series:
         """
         return math.sqrt(self.squared_jumps / max(1, self.count - 2) / 2)
 
-    def now(self) -> list[Stretch]:
-        return [Stretch.of(rows) for rows in _ends(self.latest)]
+    def now(self) -> list[Estimate]:
+        return [Estimate.of(rows) for rows in _ends(self.latest)]
 
-    def start(self) -> list[Stretch]:
-        return [Stretch.of(rows) for rows in _ends(self.first[::-1])]
+    def start(self) -> list[Estimate]:
+        return [Estimate.of(rows) for rows in _ends(self.first[::-1])]
 
-    def best(self) -> list[Stretch]:
-        return [Stretch.of(rows) for rows in self.peaks]
+    def best(self) -> list[Estimate]:
+        return [Estimate.of(rows) for rows in self.peaks]
 
-    def changes(self, earlier: list[Stretch]) -> Iterator[tuple[Stretch, Stretch]]:
+    def changes(self, earlier: list[Estimate]) -> Iterator[tuple[Estimate, Estimate]]:
         """Each pair of an earlier stretch and a latest one that chance does not explain."""
         for now in self.now():
             for then in earlier:
-                errors = (max(s.deviation, self.noise) / math.sqrt(s.rows) for s in (then, now))
+                errors = (max(s.deviation, self.noise) / math.sqrt(s.count) for s in (then, now))
                 gap = abs(now.mean - then.mean)
                 if gap > CERTAIN * math.hypot(*errors) and not math.isclose(
                     now.mean, then.mean, rel_tol=1e-6
@@ -91,17 +74,22 @@ class Series:
 class CoarseSeries(Series):
     """Another trainer's row can be the mean of many steps, so a run can be ruined in its first stretch."""
 
-    def start(self) -> list[Stretch]:
+    def start(self) -> list[Estimate]:
         return super().start() + self._opening()
 
-    def best(self) -> list[Stretch]:
+    def best(self) -> list[Estimate]:
         return super().best() + self._opening()
 
-    def _opening(self) -> list[Stretch]:
+    def _opening(self) -> list[Estimate]:
         """So few rows tell nothing until later ones have shown the noise."""
         if self.count < SHORT + LONG:
             return []
-        return [Stretch.of(self.first[:rows]) for rows in range(2, SHORT)]
+        return [Estimate.of(self.first[:rows]) for rows in range(2, SHORT)]
+
+
+def assured(stretch: Estimate) -> float:
+    """A level that one lucky row does not reach."""
+    return stretch.mean - stretch.deviation
 
 
 def _ends(values: list[float]) -> list[list[float]]:

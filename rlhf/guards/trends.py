@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
+from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding, Kind
-from rlhf.guards.series import KEPT, SHORT, Series, Stretch
+from rlhf.guards.series import KEPT, SHORT, Series, assured
 
 FIGURES = (
     "reward",
@@ -52,7 +53,7 @@ def reward_collapse(figures: Figures, names: Settings) -> tuple[Kind, str] | Non
     reward, spreads = figures["reward"], figures["reward_std"].latest
     for then, now in reward.changes(reward.best()):
         fall, gain = then.mean - now.mean, then.mean - reward.start()[0].mean
-        spread = fmean(spreads[-now.rows :]) if spreads else UNTOLD_SPREAD * max(now.deviation, reward.noise)
+        spread = fmean(spreads[-now.count :]) if spreads else UNTOLD_SPREAD * max(now.deviation, reward.noise)
         if fall > max(gain / 2, spread, now.deviation):
             return "reward_collapse", (
                 f"The reward has fallen from {then.mean:.3g} to {now.mean:.3g}. Likely cause: updates too "
@@ -94,7 +95,7 @@ def never_rewarded(figures: Figures, names: Settings) -> tuple[Kind, str] | None
     """For the end of a log too short for `task_too_hard`. On the way, a sound run can begin like this."""
     flat = _flat_series(figures)
     always = flat.count >= SHORT and flat.lowest == 1
-    return _too_hard(figures, names, Stretch.of(flat.latest) if always else None)
+    return _too_hard(figures, names, Estimate.of(flat.latest) if always else None)
 
 
 def groups_alike(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
@@ -111,7 +112,7 @@ def shrinking_answers(figures: Figures, names: Settings) -> tuple[Kind, str] | N
     length = figures["answer_tokens"]
     for then in length.best():
         now = length.now()[0]
-        if max(length.latest[-SHORT:]) <= min(max(2.0, then.mean / 10), then.assured / 3, 12.0):
+        if max(length.latest[-SHORT:]) <= min(max(2.0, then.mean / 10), assured(then) / 3, 12.0):
             return "eos_collapse", (
                 f"Answers have shrunk from {then.mean:.0f} to {now.mean:.1f} tokens. Likely cause: the "
                 "reward pays for ending early, or the learning rate is too high. Score an empty answer to "
@@ -149,7 +150,7 @@ def growing_answers(figures: Figures, names: Settings) -> tuple[Kind, str] | Non
 
 def answers_cut_off(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
     cutoff, length = figures["cutoff_share"], figures["answer_tokens"]
-    shares = [now.mean for now in cutoff.now() if now.mean - 3 * cutoff.noise / now.rows**0.5 > 0.75]
+    shares = [now.mean for now in cutoff.now() if now.mean - 3 * cutoff.noise / now.count**0.5 > 0.75]
     if shares and shares[-1] >= CUT_OFF_SHARE:
         seen = f"{shares[-1]:.0%} of answers are cut off at the length limit"
     elif not cutoff.count and _pinned(length):
@@ -240,7 +241,7 @@ class Trends:
         self._figures = defaultdict(self._series, figures)
 
 
-def _too_hard(figures: Figures, names: Settings, flat: Stretch | None) -> tuple[Kind, str] | None:
+def _too_hard(figures: Figures, names: Settings, flat: Estimate | None) -> tuple[Kind, str] | None:
     if not flat or _place(figures["reward"], flat) != "bottom":
         return None
     return "no_signal", (
@@ -254,31 +255,31 @@ def _flat_series(figures: Figures) -> Series:
     return figures["flat_group_share"] if figures["flat_group_share"].count else figures["flat_batch"]
 
 
-def _flat_stretch(figures: Figures) -> Stretch | None:
+def _flat_stretch(figures: Figures) -> Estimate | None:
     """The latest rows, if next to no group in them had anything to teach."""
     flat = _flat_series(figures)
     # The fewer groups a row holds, the noisier it is, and the longer a streak that chance can give.
     rows = min(KEPT, round(20 + 40 * flat.noise))
     if flat.count < rows:
         return None
-    stretch = Stretch.of(flat.latest[-rows:])
+    stretch = Estimate.of(flat.latest[-rows:])
     return stretch if stretch.mean >= FLAT_SHARE else None
 
 
-def _flat_seen(figures: Figures, flat: Stretch) -> str:
-    rewards = figures["reward"].latest[-flat.rows :]
+def _flat_seen(figures: Figures, flat: Estimate) -> str:
+    rewards = figures["reward"].latest[-flat.count :]
     level = f", at a mean reward of {fmean(rewards):.3g}" if rewards else ""
     return f"In {flat.mean:.0%} of the latest groups all answers scored alike{level}, so nothing is learned"
 
 
-def _place(reward: Series, flat: Stretch) -> str:
+def _place(reward: Series, flat: Estimate) -> str:
     """Where the latest rewards lie among all that the run has seen.
 
     By custom a failure scores 0 or less, and a success 1 or more. That decides where the range cannot.
     """
     if not reward.count:
         return "between"
-    level = fmean(reward.latest[-flat.rows :])
+    level = fmean(reward.latest[-flat.count :])
     if math.isclose(reward.lowest, reward.highest):
         return "bottom" if level <= 0 else "top" if level >= 1 else "between"
     place = (level - reward.lowest) / (reward.highest - reward.lowest)

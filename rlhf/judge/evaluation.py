@@ -7,10 +7,12 @@ from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 from rlhf.core.errors import RewardError
+from rlhf.core.estimate import Estimate
 from rlhf.core.streams import Stream
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Placed
-from rlhf.guards.health import AnswerStats, Figure, Health
+from rlhf.guards.measures import summary
+from rlhf.guards.reading import AnswerStats
 from rlhf.rewards.total import Reward
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.sampler import Rollout, Sampler
@@ -44,19 +46,18 @@ class Evaluator:
         )
         after = self._answer(actor, admitted)
         trained, *others = self._rewards
-        summary, second = self._compare(trained, before, after), None
+        report, second = self._compare(trained, before, after), None
         for reward in others:
             try:
                 second = self._compare(reward, before, after) | {"error": None}
             except RewardError as error:  # training does not need it, and so goes on
                 second = self._summarise([], [], []) | {"error": str(error)}
-        health = Health.of(after.stats)
-        summary["actor"] |= health.summary()
-        summary["reference"] |= Health.of(before.stats).summary()
+        report["actor"] |= summary(after.stats)
+        report["reference"] |= summary(before.stats)
         changed_first = sorted(range(len(self._prompts)), key=lambda i: after.texts[i] == before.texts[i])
-        return summary | {
+        return report | {
             "held_out": self._held_out,
-            "kl": health.kl.mean,
+            "kl": fmean(answer.kl for answer in after.stats),
             "second_opinion": second,
             "examples": [
                 {"prompt": self._prompts[i].text, "before": before.texts[i], "after": after.texts[i]}
@@ -92,10 +93,10 @@ class Evaluator:
         """The same answer is a tie, though another batch may round its score another way."""
         scored = [index for index in range(len(new)) if math.isfinite(old[index] + new[index])]
         spread = pstdev(old[index] for index in scored) if scored else math.nan
-        reward, reference_reward = (self._figure(scores, scored) for scores in (new, old))
-        change = self._figure([a - b for a, b in zip(new, old, strict=True)], scored)
+        reward, reference_reward = (self._estimate(scores, scored) for scores in (new, old))
+        change = self._estimate([a - b for a, b in zip(new, old, strict=True)], scored)
         won = [0.5 if tie or a == b else a > b for a, b, tie in zip(new, old, same, strict=True)]
-        wins = self._figure(won, scored)
+        wins = self._estimate(won, scored)
         return {
             "answers": len(scored),
             "actor": {"reward": reward.mean, "reward_interval": _interval(reward)},
@@ -111,20 +112,20 @@ class Evaluator:
             "win_rate": wins.mean,
         }
 
-    def _figure(self, values: list[float], rows: list[int]) -> Figure:
+    def _estimate(self, values: list[float], rows: list[int]) -> Estimate:
         """Answers to one prompt are not independent, so the error is at least that between prompts."""
         if not rows:
-            return Figure(math.nan, math.nan)
+            return Estimate(math.nan, math.nan)
         by_prompt = defaultdict(list)
         for row in rows:
             by_prompt[self._prompts[row].text].append(values[row])
-        overall = Figure.of([values[row] for row in rows])
+        overall = Estimate.of([values[row] for row in rows])
         between = (
-            Figure.of([fmean(group) for group in by_prompt.values()]).error if len(by_prompt) > 1 else 0.0
+            Estimate.of([fmean(group) for group in by_prompt.values()]).error if len(by_prompt) > 1 else 0.0
         )
-        return Figure(overall.mean, max(overall.error, between))
+        return Estimate(overall.mean, max(overall.error, between))
 
 
-def _interval(figure: Figure) -> list[float]:
+def _interval(estimate: Estimate) -> list[float]:
     """95%, by the normal approximation."""
-    return [figure.mean - 1.96 * figure.error, figure.mean + 1.96 * figure.error]
+    return [estimate.mean - 1.96 * estimate.error, estimate.mean + 1.96 * estimate.error]

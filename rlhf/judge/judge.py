@@ -1,135 +1,121 @@
-"""Would a reader accept this actor's answers? Asks for more of them only while that is in doubt."""
+"""Has a model answer with no help, sampled and greedy, and asks for more only while the verdict is close."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 from rlhf.config import Config
+from rlhf.core.findings import Finding
 from rlhf.core.streams import Stream
 from rlhf.data.order import PromptOrder
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
-from rlhf.guards.verdict import Verdict
-from rlhf.judge.measures import Comparison
-from rlhf.judge.reading import Survey
-from rlhf.judge.surveying import greedy_readings, survey
+from rlhf.guards import limits
+from rlhf.guards.limits import Verdict
+from rlhf.guards.measures import Expected, Survey
+from rlhf.judge.description import describe, poor_start_cause
 from rlhf.rollout.sampler import Rollout, Sampler
 
-_FEWEST_PROMPTS = 64
+Look = Literal["screen", "probe", "admit", "confirm"]
+"""The first two are on training prompts, and the others on held-out ones. A search screens a state on a few
+answers. It then confirms it on new ones, by an admission that gives up at the first doubt."""
+_ROUNDS: dict[Look, tuple[float, ...]] = {
+    "screen": (0.25,),
+    "probe": (0.5, 1),
+    "admit": (0.5, 1, 2),
+    "confirm": (0.5, 1, 2),
+}
+"""The answers of each kind after each round, in multiples of `guards.probe_answers`."""
+_FEWEST_PROMPTS = 12
 """Sameness cannot be told from a handful, so training prompts fill up a smaller held-out set."""
+_RUN_ON_TOKENS = 32
+"""People decode past the training limit, where a loop shows that the limit had cut off."""
 
 Surveyed = tuple[Survey, Rollout]
 
 
 class Judge:
+    """Every method is collective."""
+
     def __init__(
         self, config: Config, sampler: Sampler, train: Sequence[Prompt], held_out: Sequence[Prompt]
     ) -> None:
         self._config, self.sampler = config, sampler
         self._size = sampler.whole_batch(config.guards.probe_answers)
-        self._half = sampler.whole_batch(self._size // 2)
-        self._warn_only = config.guards.warn_only + ["mode_collapse"] * config.goal.tolerates_sameness
         self._order = PromptOrder(train, config.seed + 1)
         # In the order of an evaluation, which can then take the same answers.
-        self._held_out = [held_out[index] for index in range(min(len(held_out), 4 * self._size))]
-        fill = _FEWEST_PROMPTS - len(held_out) if held_out else 4 * self._size
-        self._held_out += self._order.take(0, min(len(train), fill))
+        self._admitting = [held_out[index] for index in range(min(len(held_out), 2 * self._size))]
+        fill = max(0, _FEWEST_PROMPTS - len(held_out)) if held_out else 2 * self._size
+        self._training_prompts = min(len(train), fill)
+        self._admitting += self._order.take(0, self._training_prompts)
         self._references: dict[tuple[Stream, int], Surveyed] = {}
+        self.held_out_reference: Rollout | None = None
+        """The reference's answers in the latest admission."""
 
     @property
     def reference_rollout(self) -> Rollout:
         return self._reference(Stream.PROBE, 0, self._size)[1]
 
-    @property
-    def held_out_reference(self) -> Rollout | None:
-        """If an admission has asked for it."""
-        surveyed = self._references.get((Stream.EVALUATION, 0))
-        return surveyed and surveyed[1]
-
-    def probe(self, actor: Placed, step: int, hasty: bool = False) -> Verdict:
-        """During a run, on training prompts and random numbers that are new at each step.
-
-        A `hasty` verdict rejects at the first doubt, for a search that has other weights to try.
-        """
-        usual, rollout = self._reference(Stream.PROBE, 0, self._size)
-        if rollout.fault:
-            return Verdict.non_finite(step, rollout.fault)
-        if step == 0 and self._config.reference.model is None:
-            return self._verdict(usual, usual, [rollout], step)
-        start = self._fresh_from(step)
-        ends = [start + count for count in (0, self._half, 2 * self._half, 2 * self._half + self._size)]
-        for end, answered, rollouts in self._answer(actor, Stream.PROBE, ends):
-            if end == ends[-1]:  # most probes end sooner, and need no new answers from the reference
-                usual += self._reference(Stream.PROBE, ends[-2], end)[0]
-            verdict = self._verdict(answered, usual, rollouts, step)
-            if verdict.is_sure(margin=0.5) or (hasty and not verdict.verified):
+    def verdict(self, actor: Placed, step: int, look: Look = "admit") -> Verdict:
+        """An admission reads the same prompts every time, and a probe new ones at each step."""
+        is_admission = look in ("admit", "confirm")
+        if not is_admission:
+            usual = self._reference(Stream.PROBE, 0, self._size)
+            if step == 0 and self._config.reference.model is None:
+                return self._judged(usual, usual, step)
+        stream = Stream.EVALUATION if is_admission else Stream.PROBE
+        first = 0 if is_admission else self._size * (2 * step + 2 + (look == "screen"))
+        answered: Surveyed | None = None
+        start = 0
+        for share in _ROUNDS[look]:
+            end = self.sampler.whole_batch(max(start + 1, round(share * self._size)))
+            answered = _joined(answered, self.survey(actor, stream, first + start, first + end))
+            if is_admission:
+                more = self._reference(stream, start, end)
+                usual = _joined(usual, more) if start else more
+                self.held_out_reference = usual[1]
+            verdict, start = self._judged(answered, usual, step), end
+            has_enough = verdict.findings or not is_admission or share >= 1
+            if (verdict.is_sure and has_enough) or (look == "confirm" and not verdict.is_sound):
                 break
+        if is_admission and verdict.reading:
+            verdict.reading["training_prompts"] = self._training_prompts
         return verdict
 
-    def glance(self, actor: Placed, step: int) -> bool:
-        """Whether a few greedy answers are plainly spoiled. It costs a fraction of a probe."""
-        usual = self._reference(Stream.PROBE, 0, self._size)[0]
-        prompts = self._order.take(self._fresh_from(step), max(self._size // 4, 8))
-        both = self._compare(Survey(usual.sampled, greedy_readings(self.sampler, actor, prompts)), usual)
-        return Verdict.of(both.symptoms(), step, self._warn_only).past_limit
-
-    def admit(self, actor: Placed, step: int, hasty: bool = False) -> Verdict:
-        """For an export, on held-out prompts. The same weights are always verified, or always not.
-
-        The exception is a `hasty` verdict, which may also reject them on a first few answers.
-        """
-        enough = 2 * self._size
-        ends = [0, *[self._half] * hasty, enough, 2 * enough]
-        reference = self._reference(Stream.EVALUATION, 0, enough)[0]
-        for end, answered, rollouts in self._answer(actor, Stream.EVALUATION, ends):
-            if end > enough:
-                reference += self._reference(Stream.EVALUATION, enough, end)[0]
-            verdict = self._verdict(answered, reference, rollouts, step)
-            if end < enough:
-                if verdict.findings or verdict.past_limit:
-                    break
-            elif verdict.is_sure(margin=2) or (hasty and not verdict.verified):
-                break
-        return verdict
-
-    def _fresh_from(self, step: int) -> int:
-        return 3 * self._size * (step + 1)
-
-    def _survey(self, model: Placed, stream: Stream, start: int, end: int) -> Surveyed:
-        if stream == Stream.PROBE:
-            prompts = self._order.take(start, end - start)
-        else:
-            prompts = [self._held_out[index % len(self._held_out)] for index in range(start, end)]
-        return survey(self.sampler, model, prompts, stream, start)
-
-    def _answer(
-        self, actor: Placed, stream: Stream, ends: list[int]
-    ) -> Iterator[tuple[int, Survey, list[Rollout]]]:
-        """All the answers so far, at each of the ends."""
-        answered, rollouts = Survey(), list[Rollout]()
-        for start, end in pairwise(ends):
-            more, rollout = self._survey(actor, stream, start, end)
-            answered, rollouts = answered + more, [*rollouts, rollout]
-            yield end, answered, rollouts
+    def _judged(self, actor: Surveyed, reference: Surveyed, step: int) -> Verdict:
+        if fault := reference[1].fault or actor[1].fault:
+            return Verdict.non_finite(step, fault)
+        config, surveys = self._config, (actor[0], reference[0])
+        expected = Expected(reference[0].sampled, config.goal, config.kl.target)
+        verdict = limits.judge(*surveys, expected, step, config.guards.warn_only)
+        if faults := limits.inherited_faults(*surveys, expected):
+            cause = poor_start_cause(config, self.sampler.vocabulary.tokenizer)
+            verdict.warnings.append(Finding("poor_start", step, f"{', and '.join(faults)}. {cause}"))
+        return replace(verdict, reading=describe(*surveys, expected), rollout=actor[1])
 
     def _reference(self, stream: Stream, start: int, end: int) -> Surveyed:
         if (stream, start) not in self._references:
-            if stream == Stream.PROBE:  # an earlier step's fresh prompts do not come again
-                lasting = [key for key in self._references if key[0] != Stream.PROBE or not key[1]]
-                self._references = {key: self._references[key] for key in lasting}
-            self._references[stream, start] = self._survey(self.sampler.reference, stream, start, end)
+            self._references[stream, start] = self.survey(self.sampler.reference, stream, start, end)
         return self._references[stream, start]
 
-    def _verdict(self, actor: Survey, reference: Survey, rollouts: list[Rollout], step: int) -> Verdict:
-        if fault := rollouts[-1].fault:
-            return Verdict.non_finite(step, fault)
-        both = self._compare(actor, reference)
-        reading = {
-            "answers": len(actor.sampled),
-            "actor": both.actor.summary() | {"kl": both.actor.health.kl.mean},
-            "reference": both.reference.summary(),
-            "worst": both.worst_answers(),
-        }
-        return Verdict.of(both.symptoms(), step, self._warn_only, reading, rollouts)
+    def survey(self, model: Placed, stream: Stream, start: int, end: int) -> Surveyed:
+        sampler, ranks = self.sampler, self.sampler.ranks
+        if stream == Stream.PROBE:
+            prompts = unasked = self._order.take(start, end - start)
+        else:
+            prompts = [self._admitting[index % len(self._admitting)] for index in range(start, end)]
+            unasked = self._admitting[start:end]
+        answers, greedy = sampler.sampled_and_greedy(model, prompts, stream, start, unasked, _RUN_ON_TOKENS)
+        others = ranks.share([*prompts[1:], prompts[0]])
+        misplaced = [replace(answer, prompt=other) for answer, other in zip(answers, others, strict=True)]
+        # In one pass, which computes each prompt once for its own answer and its neighbour's.
+        read = sampler.replay_reference(answers + misplaced, sampler.unaided)
+        here, there = read[: len(answers)], read[len(answers) :]
+        rollout = sampler.gathered(prompts, answers, here, model is not sampler.reference, sampler.unaided)
+        gaps = [float((own.logprobs - other.logprobs).sum()) for own, other in zip(here, there, strict=True)]
+        relevances = zip(rollout.readings, ranks.join(gaps), strict=True)
+        return Survey([replace(reading, relevance=gap) for reading, gap in relevances], greedy), rollout
 
-    def _compare(self, actor: Survey, reference: Survey) -> Comparison:
-        return Comparison(actor, reference, self._config.goal, self._config.kl.target)
+
+def _joined(first: Surveyed | None, second: Surveyed) -> Surveyed:
+    return (first[0] + second[0], first[1].followed_by(second[1])) if first else second

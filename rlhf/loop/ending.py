@@ -1,34 +1,38 @@
-"""Decides which of a finished run's states may be exported, and exports it."""
+"""Has a finished run's last weights judged, exports those that are admitted, and says what they are."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from rlhf.core.findings import Action, Event, Finding
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
 from rlhf.loop.result import Result, Status
-from rlhf.loop.selection import Admitted, choose_export, is_admitted
-from rlhf.loop.summary import describe_gain
+from rlhf.loop.snapshots import Admitted
+from rlhf.loop.summary import describe_export, describe_gain
 from rlhf.loop.supervisor import Supervisor
 from rlhf.loop.task import Evaluation
 
 
 def finish(supervisor: Supervisor, stop: Event | None) -> Result:
-    step, guarded = supervisor.progress.step, supervisor.config.guards.enabled
+    snapshots, step = supervisor.snapshots, supervisor.progress.step
     if stop is None:
         supervisor.timeline.save()
-    last, verdict = supervisor.keeper.copy(supervisor.progress.weights_step), supervisor.admission()
-    problem = None if stop else _final_check(supervisor, verdict)
+    last, verdict = snapshots.of_present(supervisor.progress.weights_step), snapshots.verdict(step, "admit")
+    refusals = _refusals(supervisor, verdict)
+    problem = None if stop else _final_check(supervisor, refusals, verdict)
     chosen: Admitted | None = Admitted(last, verdict)
     status: Status = "completed"
-    if guarded:
-        if problem and (verdict.urgent or not supervisor.monitor.policy.may_roll_back):
+    if supervisor.config.guards.enabled:
+        if problem and (verdict.condition == "damaged" or not supervisor.may_roll_back):
             stop = _decide(supervisor, problem, "stop", "The final check failed.")
         if stop:
-            supervisor.timeline.roll_back()  # for the critic and the EMA
-        chosen = choose_export(supervisor, last, verdict)
+            snapshots.restore_checkpoint()  # for the critic and the EMA
+            snapshots.place(last)
+        if refusals:
+            chosen = snapshots.admitted_before(last, step)
         if problem and not stop:
-            if chosen and chosen.state.step:
-                _decide(supervisor, problem, "rollback", f"Back to the {chosen.state}.")
+            if chosen and chosen.snapshot.step:
+                _decide(supervisor, problem, "rollback", f"Back to the {chosen.snapshot}.")
             else:
                 stop = _decide(supervisor, problem, "stop", "The final check failed.")
         status = "stopped" if stop else "completed"
@@ -36,52 +40,99 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
         status, stop = "degenerate", problem.decided("warn")
         if earlier := supervisor.recorder.healthy_result():
             return _beside_the_healthy(supervisor, stop, earlier)
-    evaluation = _export(supervisor, chosen) if chosen else None
-    message = _message(supervisor, status, stop, chosen, evaluation)
-    report = evaluation.report | {"judge": chosen.verdict.reading} if evaluation and chosen else None
-    return _ended(supervisor, status, step, chosen.state.step if chosen else None, message, report)
+    message = _opening(supervisor, status, stop)
+    if chosen is None:
+        return _ended(supervisor, status, None, f"{message} No {supervisor.lead} was exported.", None)
+    chosen, evaluation = _export(supervisor, chosen, went_back=chosen.snapshot is not last)
+    if status != "degenerate":
+        message += f" {describe_export(supervisor.lead, chosen)}"
+    lost_steps = chosen.snapshot.step < step or supervisor.state.rollbacks > 0
+    message += f" {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"
+    report = evaluation.report | {"judge": chosen.verdict.reading} if evaluation else None
+    return _ended(supervisor, status, chosen.snapshot.step, message, report, chosen.verdict.warnings)
 
 
-def _ended(
-    supervisor: Supervisor,
-    status: Status,
-    step: int,
-    exported: int | None,
-    message: str,
-    report: dict[str, Any] | None,
-) -> Result:
-    recorder, code = supervisor.recorder, 0 if status == "completed" else 3
-    supervisor.timeline.checkpoints.wait()
-    recorder.ending(
-        {"status": status, "steps": step, "exported_step": exported, "message": message, "evaluation": report}
+def _refusals(supervisor: Supervisor, verdict: Verdict) -> list[Finding]:
+    """An actor that the guards have had to hold back presses against the limits, so doubt refuses it too."""
+    return verdict.findings or (verdict.doubts if supervisor.state.ever_tightened else [])
+
+
+def _final_check(supervisor: Supervisor, problems: list[Finding], verdict: Verdict) -> Finding | None:
+    """The worst that is wrong with the last weights, if anything is."""
+    if not problems and not supervisor.progress.weights_step:
+        events = supervisor.recorder.events
+        seen = "Every update was skipped or undone: events.jsonl says why."
+        problems = [Finding(events[-1].kind if events else "non_finite", supervisor.progress.step, seen)]
+    monitor = supervisor.monitor
+    supervisor.recorder.decisions(monitor.warn(problems, always=True) + monitor.warn(verdict.warnings))
+    return problems[0] if problems else None
+
+
+def _export(supervisor: Supervisor, chosen: Admitted, went_back: bool) -> tuple[Admitted, Evaluation | None]:
+    """The chosen weights are in the actor. The best ones take their place if the run has lost ground."""
+    task, snapshots, recorder = supervisor.task, supervisor.snapshots, supervisor.recorder
+    lead, guarded = supervisor.lead, supervisor.config.guards.enabled
+    for name in ("ema", "best", "degenerate"):
+        recorder.remove(f"{lead}_{name}")  # from before a resume
+    evaluation = supervisor.evaluate(chosen.verdict)
+    recorder.decisions(supervisor.weigh_second_opinion(evaluation))
+    has_fallen = supervisor.monitor.has_warned("reward_overoptimized", "reward_collapse")
+    prefers_best = guarded and (went_back or has_fallen or supervisor.state.ever_tightened)
+    # With a second opinion there is no actor_best/: its peak matters only once it has fallen.
+    if evaluation and (prefers_best or not supervisor.config.eval.reward):
+        best = snapshots.admitted_best(supervisor.score(evaluation), supervisor.progress.step)
+        if best and prefers_best:
+            chosen, evaluation = best, supervisor.evaluate(best.verdict)
+        elif best:
+            task.export(lead, recorder.path / f"{lead}_best")
+    if "ema" in task.learners[lead].fields:
+        _export_average(supervisor)
+    if snapshots.present is not chosen.snapshot:
+        snapshots.place(chosen.snapshot)
+    for name, learner in task.learners.items():
+        if guarded and learner.broken_weight():
+            recorder.observer.note(f"{name}/ is left out: its weights are not finite.")
+        else:
+            task.export(name, recorder.path / name)
+    return chosen, evaluation
+
+
+def _export_average(supervisor: Supervisor) -> None:
+    snapshots, name, guarded = (
+        supervisor.snapshots,
+        f"{supervisor.lead}_ema",
+        supervisor.config.guards.enabled,
     )
-    return Result(recorder.path, status, step, exported, message, recorder.events, report, code)
+    snapshots.place(snapshots.take(supervisor.progress.weights_step, "ema"))
+    if problems := _refusals(supervisor, snapshots.verdict(supervisor.progress.step, "admit")):
+        outcome = f"This is {name}/, which is {'left out' if guarded else 'exported'}."
+        _decide(supervisor, problems[0], "warn", outcome)
+    if not (problems and guarded):
+        supervisor.task.export(supervisor.lead, supervisor.recorder.path / name)
 
 
 def _beside_the_healthy(supervisor: Supervisor, problem: Event, earlier: dict[str, Any]) -> Result:
     """What an earlier ending of this run exported as healthy is never replaced by worse."""
-    lead, step, exported = supervisor.lead, supervisor.progress.step, earlier["exported_step"]
+    lead, exported = supervisor.lead, earlier["exported_step"]
     supervisor.task.export(lead, supervisor.recorder.path / f"{lead}_degenerate")
     message = (
         f"The guards were off, and the model in {lead}_degenerate/ is degenerate ({problem.kind}). "
         f"{problem.message} {lead}/ still holds the healthy weights of step {exported}."
     )
-    return _ended(supervisor, "degenerate", step, exported, message, earlier.get("evaluation"))
+    warnings = [Finding(**each) for each in earlier.get("warnings", ())]
+    return _ended(supervisor, "degenerate", exported, message, earlier.get("evaluation"), warnings)
 
 
-def _final_check(supervisor: Supervisor, verdict: Verdict) -> Finding | None:
-    """The worst that is wrong with the last weights, if anything is."""
-    problems = verdict.findings
-    if supervisor.config.guards.enabled and not is_admitted(supervisor, verdict):
-        problems = verdict.findings or verdict.doubts[:1]
-    if not problems and not supervisor.progress.weights_step:
-        events = supervisor.recorder.events
-        seen = "Every update was skipped or undone: events.jsonl says why."
-        problems = [Finding(events[-1].kind if events else "non_finite", supervisor.progress.step, seen)]
-    supervisor.recorder.decisions([found.decided("warn") for found in (*problems, *verdict.warnings)])
-    if not verdict.urgent:
-        supervisor.recorder.decisions(supervisor.weigh_second_opinion())
-    return problems[0] if problems else None
+def _opening(supervisor: Supervisor, status: Status, stop: Event | None) -> str:
+    step, rollbacks, lead = supervisor.progress.step, supervisor.state.rollbacks, supervisor.lead
+    if stop and status == "degenerate":
+        return f"The guards were off, and the model in {lead}/ is degenerate ({stop.kind}). {stop.message}"
+    if stop:
+        return f"Stopped at step {step} ({stop.kind}). {stop.message}"
+    if rollbacks:
+        times = f"{rollbacks} time{'s' * (rollbacks > 1)}"
+        return f"Trained {step} steps. It was rolled back {times}: see events.jsonl."
+    return f"Trained {step} steps."
 
 
 def _decide(supervisor: Supervisor, problem: Finding, action: Action, outcome: str) -> Event:
@@ -90,71 +141,16 @@ def _decide(supervisor: Supervisor, problem: Finding, action: Action, outcome: s
     return event
 
 
-def _export(supervisor: Supervisor, chosen: Admitted) -> Evaluation | None:
-    """The chosen weights are in the actor. Returns their evaluation."""
-    task, progress, folder = supervisor.task, supervisor.progress, supervisor.recorder.path
-    for name, learner in task.learners.items():
-        if supervisor.config.guards.enabled and learner.broken_weight():
-            supervisor.recorder.observer.note(f"{name}/ is left out: its weights are not finite.")
-        else:
-            task.export(name, folder / name)
-    evaluation = supervisor.evaluation(chosen.verdict)
-    as_ema, as_best = f"{supervisor.lead}_ema", f"{supervisor.lead}_best"
-    for name in (as_ema, as_best, f"{supervisor.lead}_degenerate"):
-        supervisor.recorder.remove(name)  # from before a resume
-    if "ema" in task.learners[supervisor.lead].fields:
-        supervisor.place(supervisor.keeper.copy(progress.weights_step, "ema"))
-        _export_if_admitted(supervisor, as_ema)
-    best, reward = progress.best_step, evaluation.score if evaluation else -math.inf
-    beats_export = progress.best_reward is not None and progress.best_reward > reward
-    if (
-        best is not None
-        and best != chosen.state.step
-        and beats_export
-        and supervisor.timeline.checkpoints.is_whole(best)
-    ):
-        supervisor.timeline.restore(best)
-        _export_if_admitted(supervisor, as_best)
-    supervisor.place(chosen.state)
-    return evaluation
-
-
-def _export_if_admitted(supervisor: Supervisor, name: str) -> None:
-    verdict, guarded = supervisor.admission(), supervisor.config.guards.enabled
-    problems = [] if is_admitted(supervisor, verdict) else verdict.findings or verdict.doubts
-    if problems:
-        _decide(
-            supervisor,
-            problems[0],
-            "warn",
-            f"This is {name}/, which is {'left out' if guarded else 'exported'}.",
-        )
-    if not (problems and guarded):
-        supervisor.task.export(supervisor.lead, supervisor.recorder.path / name)
-
-
-def _message(
+def _ended(
     supervisor: Supervisor,
     status: Status,
-    stop: Event | None,
-    chosen: Admitted | None,
-    evaluation: Evaluation | None,
-) -> str:
-    step, rollbacks = supervisor.progress.step, supervisor.monitor.policy.rollbacks
-    lead = supervisor.lead
-    if stop and status == "degenerate":
-        opening = f"The guards were off, and the model in {lead}/ is degenerate ({stop.kind}). {stop.message}"
-    elif stop:
-        opening = f"Stopped at step {step} ({stop.kind}). {stop.message}"
-    else:
-        opening = f"Trained {step} steps."
-        if rollbacks:
-            opening += f" It was rolled back {rollbacks} time{'s' * (rollbacks > 1)}: see events.jsonl."
-    if chosen is None:
-        return f"{opening} No {lead} was exported."
-    if status != "degenerate":
-        opening += f" {lead}/ holds the healthy {chosen.state}."
-        for allowed in chosen.verdict.warnings:
-            opening += f" It has a fault that the settings let pass ({allowed.kind}). {allowed.message}"
-    lost_steps = chosen.state.step < step or rollbacks > 0
-    return f"{opening} {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"
+    exported: int | None,
+    message: str,
+    report: dict[str, Any] | None,
+    warnings: Sequence[Finding] = (),
+) -> Result:
+    recorder, step, code = supervisor.recorder, supervisor.progress.step, 0 if status == "completed" else 3
+    supervisor.timeline.checkpoints.wait()
+    result = {"status": status, "steps": step, "exported_step": exported, "message": message}
+    recorder.ending(result | {"evaluation": report, "warnings": [asdict(each) for each in warnings]})
+    return Result(recorder.path, status, step, exported, message, recorder.events, report, code)

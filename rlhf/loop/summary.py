@@ -1,7 +1,9 @@
-"""What a finished run gained, in a sentence or two."""
+"""What a finished run exported and gained, in a few sentences."""
 
 from collections.abc import Callable
 
+from rlhf.guards.limits import ONLY_REPORTED
+from rlhf.loop.snapshots import Admitted
 from rlhf.loop.task import Evaluation
 
 _CAUSES = {
@@ -10,6 +12,20 @@ _CAUSES = {
     "reward_saturation": "nearly all answers got the same reward",
     "no_signal": "the answers to a prompt nearly always got the same reward",
 }
+
+
+def describe_export(lead: str, chosen: Admitted) -> str:
+    """Weights with a fault that a reader would see are not called healthy, even if they were admitted."""
+    faults = [found for found in chosen.verdict.warnings if found.kind not in ONLY_REPORTED]
+    parts = [f"{lead}/ holds the {'' if faults else 'healthy '}{chosen.snapshot}."]
+    for found in faults:
+        if found.kind == "poor_start":
+            parts.append(f"Its answers are not sound (poor_start): {found.message}")
+        else:
+            parts.append(f"It has a fault that the settings let pass ({found.kind}). {found.message}")
+    if (chosen.verdict.reading or {}).get("training_prompts"):
+        parts.append("Too few prompts are held out, so it was judged on training prompts too.")
+    return " ".join(parts)
 
 
 def describe_gain(evaluation: Evaluation | None, has_warned: Callable[[str], bool], lost_steps: bool) -> str:

@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rlhf.config import Config
+from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Engine, Learner
-from rlhf.guards.health import Figure
 from rlhf.guards.history import StepNumbers
-from rlhf.guards.policy import Policy
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
+from rlhf.judge.judge import Look
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepPlan:
     step: int
     position: int
     """Of the step's first example, in the stream of data."""
     learning_rate_factor: float
-    policy: Policy
+    tightness: int = 0
     """How far the guards have tightened."""
 
 
@@ -42,11 +42,11 @@ class Evaluation:
     """For the metrics, under `eval/`."""
     score: float
     """Higher is better."""
-    gain: Figure | None
+    gain: Estimate | None
     """Over the starting model. None if nothing could be scored."""
     statement: str
     """The gain and its interval, in a sentence."""
-    second_gain: Figure | None = None
+    second_gain: Estimate | None = None
     second_error: str | None = None
 
     @property
@@ -75,20 +75,14 @@ class Task(Protocol):
 
     def reference_figures(self) -> dict[str, Any]: ...
 
-    def step(self, pace: Pace) -> Step: ...
+    def step(self, plan: StepPlan) -> Step: ...
 
-    def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
-        """On the actor's present weights. A `final` one admits an export; a `hasty` one may reject unsure."""
+    def verdict(self, step: int, look: Look = "probe") -> Verdict:
+        """On the present weights of the first learner."""
         ...
-
-    def glance(self, step: int) -> bool:
-        """Whether the actor is plainly still spoiled, so that a verdict can be spared."""
-        ...
-
-    def mean_reward(self, verdict: Verdict) -> Figure | None: ...
 
     def evaluate(self, admission: Verdict | None = None) -> Evaluation | None:
-        """`admission` is a final verdict on the present weights, whose work need not be done again."""
+        """`admission` is an admitting verdict on the present weights, whose work need not be done again."""
         ...
 
     def export(self, learner: str, folder: Path) -> None: ...

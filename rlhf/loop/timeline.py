@@ -1,12 +1,12 @@
-"""Where a run is, and the checkpoints that it can go back to."""
+"""Where a run is, and its checkpoints for a resume."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from rlhf.core.stateful import Stateful, StatefulFields
-from rlhf.loop.keeper import Keeper
 from rlhf.loop.recorder import Recorder
+from rlhf.loop.snapshots import Snapshots
 from rlhf.loop.task import Task
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.format import COMPUTE_TYPE
@@ -24,20 +24,16 @@ class Progress(StatefulFields):
     weights_step: int = 0
     """The step that gave the models their present weights."""
     position: int = 0
-    healthy_steps: list[int] = field(default_factory=list)
-    """The checkpoints that a probe has verified, oldest first."""
-    best_step: int | None = None
-    best_reward: float | None = None
 
 
 class Timeline:
     def __init__(
-        self, task: Task, checkpoints: Checkpoints, recorder: Recorder, guards: Stateful, keeper: Keeper
+        self, task: Task, checkpoints: Checkpoints, recorder: Recorder, guards: Stateful, snapshots: Snapshots
     ) -> None:
         self.progress, self.checkpoints = Progress(), checkpoints
         self.saved_step: int | None = None
         self._task, self._recorder, self._settings = task, recorder, task.config.checkpoint
-        self._guards, self._keeper = guards, keeper
+        self._guards, self._snapshots = guards, snapshots
         self._started, self._seconds_saving, self._seconds_a_save = time.monotonic(), 0.0, 0.0
 
     @property
@@ -59,19 +55,26 @@ class Timeline:
             0
         ]
 
-    def save(self, verified: bool = False) -> None:
+    def save(self, is_sound: bool = False) -> None:
         progress, learners, start = self.progress, self._task.learners, time.monotonic()
         if self.saved_step == progress.step or any(model.broken_weight() for model in learners.values()):
             return
-        if verified:
-            progress.healthy_steps = [*progress.healthy_steps[-self._settings.keep :], progress.step]
+        snapshots = self._snapshots
+        if is_sound:
+            snapshots.sound_checkpoints = [
+                *snapshots.sound_checkpoints[-self._settings.keep :],
+                progress.step,
+            ]
         origin = self._task.origin | {COMPUTE_TYPE: str(self._task.engine.dtype)}
         state = {"origin": origin, "log_sizes": self._recorder.log_sizes()}
         state |= {name: part.state_dict() for name, part in self._states.items()}
-        state["kept"], kept_weights = self._keeper.stored(progress.weights_step)
-        self.checkpoints.save(progress.step, learners, state, kept_weights)
+        state["snapshots"], earlier_weights = snapshots.stored()
+        self.checkpoints.save(progress.step, learners, state, earlier_weights)
         self.saved_step = progress.step
-        protected = [*progress.healthy_steps[-1:], progress.best_step]
+        protected = [
+            *snapshots.sound_checkpoints[-1:],
+            snapshots.best.snapshot.step if snapshots.best else None,
+        ]
         self.checkpoints.prune(progress.step, self._settings.keep, protected)
         seconds = time.monotonic() - start
         self._seconds_saving += seconds
@@ -81,27 +84,5 @@ class Timeline:
         self.checkpoints.load(step, self._task.learners)
         for name, part in self._states.items():
             part.load_state_dict(state[name])
-        if state["kept"]["merit_by"] not in ("", self._keeper.merit_by):
-            self.progress.best_step = self.progress.best_reward = None
-        lead = next(iter(self._task.learners))
-        self._keeper.restore(
-            state["kept"], lambda held_in, field: self.checkpoints.tensors(held_in or step, lead, field)
-        )
+        self._snapshots.restore(step, state["snapshots"])
         self.saved_step = step
-
-    def roll_back(self) -> int | None:
-        """Restore the newest verified checkpoint that is whole, and return its step."""
-        healthy = self.progress.healthy_steps
-        while healthy and not self.checkpoints.is_whole(healthy[-1]):
-            healthy.pop()
-        if not healthy:
-            return None
-        self.restore(healthy[-1])
-        return healthy[-1]
-
-    def restore(self, step: int) -> None:
-        self.checkpoints.load(step, self._task.learners)
-        state = self.checkpoints.state(step)
-        self.progress.weights_step = state["progress"]["weights_step"]
-        for name in self._task.rewound:
-            self._states[name].load_state_dict(state[name])

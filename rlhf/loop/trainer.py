@@ -9,7 +9,7 @@ from rlhf.core.findings import Event
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.schedule import learning_rate_factor, total_steps
 from rlhf.loop.supervisor import Supervisor
-from rlhf.loop.task import Pace, Step, Task
+from rlhf.loop.task import Step, StepPlan, Task
 from rlhf.runs.checkpoints import Checkpoints
 
 
@@ -36,18 +36,17 @@ class Trainer:
         if not checkpoint:
             self._record(self.supervisor.review_start(warnings))
             if not self._stop:  # or a resume would go past the refusal
-                self.timeline.save(self.supervisor.is_verified)
+                self.timeline.save(self.supervisor.is_sound)
 
     def run(self, interrupted: Callable[[], bool]) -> Event | None:
         """Train until done or interrupted. If a guard stops the run, returns its event."""
         while not (self._stop or self.is_done or interrupted()):
             step = self._take_step()
-            saving = self.supervisor.is_save_step and self.timeline.can_afford_saving()
-            events = self.supervisor.review(step, saving)
+            events = self.supervisor.review(step)
             self.recorder.step(step.row, step.samples)
             self._record(events)
-            if saving and not self._stop:
-                self.timeline.save(self.supervisor.is_verified)
+            if self.supervisor.is_save_step and not self._stop and self.timeline.can_afford_saving():
+                self.timeline.save(self.supervisor.is_sound)
         return self._stop
 
     @property
@@ -67,10 +66,12 @@ class Trainer:
             self.recorder.observer.note(f"No step is left after step {step}: raise train.{key} to go on.")
 
     def _take_step(self) -> Step:
-        progress, train, policy = self.progress, self.config.train, self.supervisor.monitor.policy
+        progress, train, guards = self.progress, self.config.train, self.supervisor.state
         number = progress.step + 1
         factor = learning_rate_factor(train.schedule, number, train.warmup_steps, self.total_steps)
-        step = self.task.step(Pace(number, progress.position, factor * policy.learning_rate_scale, policy))
+        step = self.task.step(
+            StepPlan(number, progress.position, factor * guards.learning_rate_scale, guards.tightness)
+        )
         progress.step, progress.position = number, progress.position + train.batch_size
         if step.row["applied"]:
             progress.applied_steps, progress.weights_step = progress.applied_steps + 1, number

@@ -39,8 +39,9 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
 
 
 def _verdict(export: dict[str, Any]) -> list[str]:
-    parts = ["**Degenerate. Do not use this model.**" if export["findings"] else "**Healthy.**"]
-    parts += [f"- {finding['kind']}: {finding['message']}" for finding in export["findings"]]
+    heading = "**Admitted, with warnings.**" if export["warnings"] else "**Healthy.**"
+    parts = ["**Degenerate. Do not use this model.**" if export["findings"] else heading]
+    parts += [f"- {each['kind']}: {each['message']}" for each in (*export["findings"], *export["warnings"])]
     if evaluation := export["evaluation"]:
         parts += [gain_statement(evaluation)] if "gain" in evaluation else []
         parts.append(_table(before_and_after(evaluation)))

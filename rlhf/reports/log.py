@@ -11,7 +11,6 @@ from typing import Any, overload
 
 import numpy as np
 
-from rlhf.config.goal import GoalConfig
 from rlhf.core.decoding import TextFile, open_bytes
 from rlhf.core.findings import Event
 from rlhf.reports.live import Live
@@ -138,8 +137,6 @@ class Log:
     """Of the exported model, as the run stored it."""
     settings: dict[str, Any] = field(default_factory=dict)
     live: Live | None = None
-    kl_target: float | None = None
-    goal: GoalConfig = field(default_factory=GoalConfig)
     notes: list[str] = field(default_factory=list)
     """What could not be read."""
     unjudged: str = ""

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlhf.core.findings import Event, Finding
-from rlhf.guards import detectors, trends
-from rlhf.guards.health import Figure, Health
+from rlhf.core.estimate import Estimate
+from rlhf.core.findings import Event, Finding, finding
+from rlhf.guards import limits, measures, trends
+from rlhf.guards.detectors import constant_reward, diverging_critic
 from rlhf.guards.history import History
 from rlhf.guards.loss_watch import LossWatch
-from rlhf.guards.step_detectors import constant_reward, diverging_critic
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.episodes import Alarm, Episode, group, window_ends, window_episodes
 from rlhf.reports.log import Log, Row, Rows, finite_values
@@ -22,14 +22,6 @@ REWARD_ROWS = 32
 EVENT_GAP = 100
 """Wider than the gap between probes and between repeated warnings."""
 GRAVITY = {"warn": 1, "skip": 1, "tighten": 2, "rollback": 3, "stop": 4}
-NEUTRAL = {
-    "answer_tokens": 1.0,
-    "empty_share": 0.0,
-    "cutoff_share": 0.0,
-    "distinct_share": 1.0,
-    "entropy": 0.0,
-}
-"""For a figure that the log does not hold: the same on both sides, it raises nothing."""
 FAILED = ("stopped", "degenerate")
 
 
@@ -42,13 +34,18 @@ def diagnose_run(log: Log) -> Diagnosis:
     rolled_back = max((event.step for event in log.events if event.action == "rollback"), default=-1)
     current = log.rows if rolled_back < 0 else Rows(row for row in log.rows if row.step > rolled_back)
     episodes = _measured_episodes(log, current)
+    detectors = [*trends.ANSWER_COLLAPSE, trends.runaway_kl]
+    detectors += [] if log.guarded else [*trends.COLLAPSE, trends.task_too_hard]
+    kinds = {episode.finding.kind for episode in episodes}
+    episodes += [
+        e for e in trend_episodes(current, trends.Settings(), detectors) if e.finding.kind not in kinds
+    ]
     if log.guarded:
         # The guards have judged the past, and a fresh probe knows more than the metrics do.
         vouched = any(row.values.get("probe/healthy") for row in current[-WINDOW:])
         episodes = [episode for episode in episodes if episode.fatal and not vouched]
     else:
         episodes += loss_episodes(log, "critic_loss", LossWatch("critic's loss"))
-        episodes += trend_episodes(log.rows, trends.Settings(), (*trends.COLLAPSE, trends.task_too_hard))
     known = {event.kind for event in log.events if log.rows and event.step >= log.rows[-1].step - EVENT_GAP}
     measured = [episode.finding for episode in episodes if episode.finding.kind not in known]
     probes = current.series("probe/healthy")[:, 1]
@@ -72,21 +69,21 @@ def _recorded_findings(events: Sequence[Event]) -> list[Finding]:
 
 def _measured_episodes(log: Log, rows: Sequence[Row]) -> list[Episode]:
     start = log.rows[: min(REFERENCE_ROWS, max(2, len(log.rows) // 4))]
-    reference = _figures(start) | {name: Figure(value) for name, value in log.reference.items()}
-    if "empty_share" in reference:  # a few rows with no empty answer do not show that there are none
-        reference["empty_share"] = max(reference["empty_share"], Figure(0.01), key=lambda figure: figure.mean)
+    usual = Estimate.of(finite_values(start, "empty_share"))
+    if "empty_share" in log.reference:
+        usual = Estimate(log.reference["empty_share"])
     alarms: list[Alarm] = []
     for end in window_ends(len(rows), WINDOW):
         recent = rows[max(0, end - WINDOW) : end]
-        step, figures = recent[-1].step, _figures(recent)
-        found = detectors.detect(
-            _health(figures, reference), _health(reference, figures), step, log.kl_target, log.goal
-        )
+        step, found = recent[-1].step, []
+        empty = limits.symptom(measures.empty, Estimate.of(finite_values(recent, "empty_share")), usual)
+        if empty.is_past(1):
+            found.append(finding(empty.kind, step, empty.seen))
         rewards = finite_values(rows[max(0, end - REWARD_ROWS) : end], "reward")
         history = History(signals=rewards, critic_losses=finite_values(recent, "critic_loss"))
         found += diverging_critic(history, step) + constant_reward(history, step)
         found += _lost_losses(recent, start)
-        alarms += [(end, finding) for finding in found]
+        alarms += [(end, each) for each in found]
     # A constant reward may only mean that the task is solved.
     return [
         replace(episode, fatal=False) if episode.finding.kind == "reward_saturation" else episode
@@ -103,25 +100,5 @@ def _lost_losses(recent: Sequence[Row], start: Sequence[Row]) -> list[Finding]:
             and not any(name in row.values for row in recent)
         ):
             seen = f"{name} has been null for {WINDOW} steps in a row"
-            return [detectors.finding("non_finite", recent[-1].step, seen)]
+            return [finding("non_finite", recent[-1].step, seen)]
     return []
-
-
-def _figures(rows: Sequence[Row]) -> dict[str, Figure]:
-    return {name: Figure.of(values) for name in (*NEUTRAL, "kl") if (values := finite_values(rows, name))}
-
-
-def _health(own: dict[str, Figure], other: dict[str, Figure]) -> Health:
-    figures = {name: own[name] if name in own and name in other else Figure(v) for name, v in NEUTRAL.items()}
-    length, entropy = figures["answer_tokens"], figures["entropy"]
-    tokens = max(length.mean, 1.0)
-    return Health(
-        length=length,
-        median_length=length.mean,
-        empty=figures["empty_share"],
-        cutoff=figures["cutoff_share"],
-        distinct=figures["distinct_share"],
-        tokens=tokens,
-        entropy=Figure(entropy.mean * tokens, entropy.error * tokens),
-        kl=own.get("kl", Figure(0.0)),
-    )

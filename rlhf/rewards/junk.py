@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from statistics import StatisticsError, correlation, fmean, pstdev
 
 from rlhf.config.goal import GoalConfig
-from rlhf.core.findings import Finding
+from rlhf.core.findings import Finding, finding
 from rlhf.core.words import words
 from rlhf.data.prompt import Prompt
-from rlhf.guards.detectors import finding
-from rlhf.guards.step_detectors import SHORT_IS_WANTED
+from rlhf.guards.detectors import SHORT_IS_WANTED
 
 
 def _repeated(prompt: Prompt, answer: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.data.prompt import Prompt
-from rlhf.guards.health import AnswerStats
+from rlhf.guards.reading import AnswerStats
 from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span
 from rlhf.rollout.distribution import Distribution
 

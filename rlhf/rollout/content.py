@@ -4,6 +4,8 @@ Whitespace, punctuation and special tokens never count. A *piece* is a token tha
 spelled-out end marker, such as `end`, `text` or `|>`. A run of pieces counts as ordinary text until it shows
 itself to be a marker, whole or mangled: by holding a marker's bracket, or by gluing six letters together.
 Every other token is *solid*: it counts, and ends the run.
+
+An answer is *closed* once it has content and then closes a tag or a brace, as `<answer>7</answer>` does.
 """
 
 import re
@@ -24,6 +26,7 @@ _REASONING_TAG = re.compile(
 )
 _BRACKETS = frozenset("<|>")
 _GLUED_LETTERS = 6
+_CLOSER = re.compile(r"\}|</\w\w")
 
 
 class _Traits(NamedTuple):
@@ -35,6 +38,11 @@ class _Traits(NamedTuple):
     glued: bool = False
     """To the token before it."""
     opens: bool = False
+
+
+def _closing_traits(text: str) -> tuple[bool, bool, bool, bool]:
+    """Whether it ends with `<`, starts with `/`, ends with `</`, and closes a tag or a brace by itself."""
+    return text.endswith("<"), text.startswith("/"), text.endswith("</"), bool(_CLOSER.search(text))
 
 
 def _letters(text: str) -> str:
@@ -83,6 +91,7 @@ class Vocabulary:
         spaced = {i for token, i in tokenizer.get_vocab().items() if token.startswith("▁")}
         traits = [
             self._traits("" if i in special else " " * (i in spaced) + text)
+            + _closing_traits("" if i in self._unspelled else text)
             for i, text in enumerate(self._texts)
         ]
         self.traits = torch.tensor(traits, device=device)  # [vocabulary, traits]
@@ -126,11 +135,11 @@ class ContentCounter:
     """One column for each answer being sampled."""
 
     vocabulary: Vocabulary
-    state: Tensor  # [8, answers]: the three figures below, settled marker tokens, and the open run's figures
+    state: Tensor  # [11, answers]: the four figures below, then what `_following` needs to remember
 
     @classmethod
     def start(cls, vocabulary: Vocabulary, answers: int) -> "ContentCounter":
-        return cls(vocabulary, torch.zeros(8, answers, dtype=torch.long, device=vocabulary.device))
+        return cls(vocabulary, torch.zeros(11, answers, dtype=torch.long, device=vocabulary.device))
 
     @property
     def settled(self) -> Tensor:
@@ -145,6 +154,10 @@ class ContentCounter:
     def marker_tokens(self) -> Tensor:
         return self.state[2]
 
+    @property
+    def closed(self) -> Tensor:
+        return self.state[3]
+
     def push(self, tokens: Tensor) -> None:
         traits = self.vocabulary.traits.index_select(0, tokens).T
         if tokens.is_cpu:  # numpy takes a fifth of torch's time for each of these small operations
@@ -154,8 +167,12 @@ class ContentCounter:
 
     @staticmethod
     def _following(state: Any, traits: Any) -> list[Any]:
-        settled, _, _, markers, run, brackets, letters, is_marker = state
-        solid, piece, punctuation, new_brackets, new_letters, glued, opens = traits
+        settled, _, _, closed, markers, run, brackets, letters, is_marker, after_angle, in_closer = state
+        solid, piece, punctuation, new_brackets, new_letters, glued, opens = traits[:7]
+        angle, slash, opens_closer, closer = traits[7:]
+        # A tag's name has a solid token, which tells it from the marker `</s>`.
+        closed = closed | ((settled > 0) & (closer | (in_closer & solid)))
+        in_closer = opens_closer | (after_angle & slash) | (in_closer & piece & (new_brackets == 0))
         # The pieces before a marker's opening bracket were words, like the `I` of ` I<|endoftext|>`.
         words_before = run * opens * (brackets + is_marker == 0)
         settled, run = settled + words_before, run - words_before
@@ -171,7 +188,8 @@ class ContentCounter:
         spelled = ((brackets > 0) & (brackets + run > 2)) | ((letters >= _GLUED_LETTERS) & (run > 1))
         is_marker = stays * (is_marker | spelled)
         content = settled + run * (brackets + is_marker == 0)
-        return [settled, content, markers + run * is_marker, markers, run, brackets, letters, is_marker]
+        figures = [settled, content, markers + run * is_marker, closed]
+        return [*figures, markers, run, brackets, letters, is_marker, angle, in_closer]
 
     def restart(self, rows: Tensor) -> None:
         self.state[:, rows] = 0

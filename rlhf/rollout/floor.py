@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from rlhf.config.goal import GoalConfig
-from rlhf.guards.health import shortest_usual
 from rlhf.rollout.content import ContentCounter, Vocabulary
 from rlhf.rollout.stop_strings import StopWatcher
 
@@ -17,10 +16,11 @@ _MAX_DEFAULT_FLOOR = 8
 
 
 def default_floor(reference_lengths: Sequence[int], goal: GoalConfig) -> int:
+    """On a mix of tasks, the reference's shortest answers are the one-word ones, and it stays below those."""
     if goal.answer_words:
         return min(_MAX_DEFAULT_FLOOR, goal.answer_words[0])
-    quarter = int(median(reference_lengths) / 4)
-    return min(_MAX_DEFAULT_FLOOR, quarter, shortest_usual(reference_lengths))
+    real = sorted(length for length in reference_lengths if length) or [0]
+    return min(_MAX_DEFAULT_FLOOR, int(median(reference_lengths) / 4), real[len(real) // 20])
 
 
 class Floor:
@@ -56,7 +56,8 @@ class Floor:
             return torch.zeros_like(content)
         secured = torch.where(tokens_left > 1, counter.settled, content)
         no_time = self.tokens - secured >= tokens_left
+        is_open = 1 - counter.closed  # a closed answer is whole, however short
         if stops is None:
-            return torch.where(no_time, 2, (content < self.tokens).long())
-        level = torch.where(no_time, 2, (stops.without_stop(content) < self.tokens).long())
+            return torch.where(no_time, 2, (content < self.tokens).long()) * is_open
+        level = torch.where(no_time, 2, (stops.without_stop(content) < self.tokens).long()) * is_open
         return level + 2 * stops.kind * (level > 0)

@@ -29,13 +29,18 @@ def generate(
     distribution: Distribution,
     vocabulary: Vocabulary,
     at_once: float = math.inf,
+    run_on: int = 0,
 ) -> list[Answer]:
-    """One answer for each prompt, decided by the model and its seed alone. Needs `model.inference()`."""
-    limit, batches = distribution.settings.max_answer_tokens, max(1, math.ceil(len(prompts) / at_once))
+    """One answer for each prompt, decided by the model and its seed alone. Needs `model.inference()`.
+
+    A greedy answer may go `run_on` tokens past the length limit.
+    """
+    batches = max(1, math.ceil(len(prompts) / at_once))
     rows, answers = math.ceil(len(prompts) / batches), []
     for part in np.array_split(range(len(prompts)), 1 if can_refill(model) else batches):
         own, size = [prompts[index] for index in part], min(rows, len(part))
-        tape = Tape([seeds[index] for index in part], size, distribution, vocabulary)
+        tape = Tape([seeds[index] for index in part], size, distribution, vocabulary, run_on)
+        limit = distribution.settings.max_answer_tokens + run_on
         _decode(model, decoder_for(model, [prompt.tokens for prompt in own], limit, size), tape, limit)
         answers += tape.answers(own)
     return answers

@@ -1,7 +1,9 @@
 """Samples a batch over all ranks, and sets it against the reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
@@ -10,7 +12,8 @@ from rlhf.core.streams import Stream
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
 from rlhf.engine.ranks import Ranks
-from rlhf.guards.health import AnswerStats
+from rlhf.guards.reading import AnswerStats, Reading
+from rlhf.models import files
 from rlhf.models.batch import micro_batches
 from rlhf.models.kv_cache import answers_at_once
 from rlhf.rollout.answer import Answer, Replay, replay
@@ -25,14 +28,32 @@ from rlhf.rollout.tape import Seed
 class Rollout:
     prompts: Sequence[Prompt]
     distribution: Distribution
-    texts: list[str]
-    stats: list[AnswerStats]
+    readings: list[Reading]
     fault: str | None
     """Whose logits were not finite. This and the fields above cover the whole batch."""
     rows: list[int]
     """This rank's share of the batch, which the fields below cover."""
     answers: list[Answer]
     reference: list[Replay]
+
+    @property
+    def texts(self) -> list[str]:
+        return [reading.text for reading in self.readings]
+
+    @property
+    def stats(self) -> list[AnswerStats]:
+        return [reading.stats for reading in self.readings]
+
+    def followed_by(self, more: "Rollout") -> "Rollout":
+        return replace(
+            self,
+            prompts=[*self.prompts, *more.prompts],
+            readings=self.readings + more.readings,
+            fault=self.fault or more.fault,
+            rows=self.rows + [len(self.prompts) + row for row in more.rows],
+            answers=self.answers + more.answers,
+            reference=self.reference + more.reference,
+        )
 
 
 class Sampler:
@@ -66,22 +87,29 @@ class Sampler:
         return self.gathered(prompts, answers, reference, with_kl, distribution)
 
     def sampled_and_greedy(
-        self, model: Placed, prompts: Sequence[Prompt], stream: Stream, start: int
-    ) -> tuple[list[Answer], list[str]]:
-        """In one batch, with no floor: this rank's sampled answers, and every prompt's greedy text."""
-        distinct = list({tuple(prompt.tokens): prompt for prompt in prompts}.values())
-        padded = self._padded(distinct)
-        seeds = [*self._seeds(prompts, stream, start), *[None] * len(padded)]
-        answers = self._generate(model, [*prompts, *padded], seeds, self.unaided)
-        own = len(prompts) // self.ranks.size
-        texts = self.ranks.join([answer.text for answer in answers[own:]])
-        greedy = {tuple(prompt.tokens): text for prompt, text in zip(padded, texts, strict=True)}
-        return answers[:own], [greedy[tuple(prompt.tokens)] for prompt in prompts]
+        self,
+        model: Placed,
+        prompts: Sequence[Prompt],
+        stream: Stream,
+        start: int,
+        greedy_prompts: Sequence[Prompt],
+        run_on: int,
+    ) -> tuple[list[Answer], list[Reading]]:
+        """In one batch, with no floor: this rank's sampled answers, and every rank's greedy ones.
 
-    def greedy_texts(self, model: Placed, prompts: Sequence[Prompt]) -> list[str]:
-        padded = self._padded(prompts)
-        answers = self._generate(model, padded, [None] * len(padded), self.unaided)
-        return self.ranks.join([answer.text for answer in answers])[: len(prompts)]
+        The greedy ones may go `run_on` tokens past the length limit, as far as the context has room.
+        """
+        distinct = list({prompt.text: prompt for prompt in greedy_prompts}.values())
+        padded = [distinct[index % len(distinct)] for index in range(self.whole_batch(len(distinct)))]
+        everything = [*prompts, *padded]
+        if context := files.context_length(model.module.transformer.config):
+            longest = max(len(prompt.tokens) for prompt in everything)
+            run_on = max(0, min(run_on, context - longest - self.unaided.settings.max_answer_tokens))
+        seeds = [*self._seeds(prompts, stream, start), *[None] * len(padded)]
+        answers = self._generate(model, everything, seeds, self.unaided, run_on if padded else 0)
+        own = len(prompts) // self.ranks.size
+        greedy = self.ranks.join([self._reading(answer) for answer in answers[own:]])
+        return answers[:own], greedy[: len(distinct)]
 
     def gathered(
         self,
@@ -92,45 +120,50 @@ class Sampler:
         distribution: Distribution,
     ) -> Rollout:
         """From each rank's answers, and the reference's view of them."""
-        stats = _with_reference_figures(answers, reference) if with_kl else [a.stats for a in answers]
-        shared = self.ranks.join([(a.text, stat, a.finite) for a, stat in zip(answers, stats, strict=True)])
-        texts, stats, finite = map(list, zip(*shared, strict=True))
+        own = [self._reading(answer) for answer in answers]
+        if reference:
+            own = _with_reference_figures(own, answers, reference, with_kl)
+        shared = self.ranks.join([(reading, a.finite) for reading, a in zip(own, answers, strict=True)])
+        readings, finite = map(list, zip(*shared, strict=True))
         fault = None
         if not all(finite):
             fault = "logits of the actor"
-        elif any(stat.kl != stat.kl for stat in stats):
+        elif any(math.isnan(reading.stats.kl) for reading in readings):
             fault = "logits of the reference"
         own_rows = self.ranks.share(range(len(prompts)))
-        return Rollout(prompts, distribution, texts, stats, fault, own_rows, answers, reference)
+        return Rollout(prompts, distribution, readings, fault, own_rows, answers, reference)
 
-    def _padded(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        return [prompts[index % len(prompts)] for index in range(self.whole_batch(len(prompts)))]
+    def _reading(self, answer: Answer) -> Reading:
+        return Reading(answer.prompt.text, answer.text, answer.stats, self.vocabulary.markers, answer.tokens)
 
     def _seeds(self, prompts: Sequence[Prompt], stream: Stream, start: int) -> list[Seed]:
         return [(self._seed, int(stream), start + index) for index in range(len(prompts))]
 
     def _generate(
-        self, model: Placed, prompts: Sequence[Prompt], seeds: Sequence[Seed], distribution: Distribution
+        self,
+        model: Placed,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Seed],
+        distribution: Distribution,
+        run_on: int = 0,
     ) -> list[Answer]:
         """This rank's share. Equal prompts share a batch, and so do those of like length."""
         prompts, seeds = self.ranks.share(prompts), self.ranks.share(seeds)
         order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row].tokens), prompts[row].tokens))
         in_order = [prompts[row] for row in order], [seeds[row] for row in order]
         with model.inference(many_passes=True):
-            drawn = generate(model, *in_order, distribution, self.vocabulary, self._at_once)
+            drawn = generate(model, *in_order, distribution, self.vocabulary, self._at_once, run_on)
         answers = dict(zip(order, drawn, strict=True))
         return [answers[row] for row in range(len(prompts))]
 
-    def replay_reference(
-        self, answers: Sequence[Answer], distribution: Distribution, with_entropy: bool = False
-    ) -> list[Replay]:
+    def replay_reference(self, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
         replays: dict[int, Replay] = {}
         with self.reference.inference():
             for indices, batch in micro_batches(self.reference, [answer.span for answer in answers]):
                 logits = self.reference(batch)
                 if indices:
                     group = [answers[index] for index in indices]
-                    whole = replay(logits, group, distribution, with_entropy)
+                    whole = replay(logits, group, distribution, with_entropy=True)
                     lengths = [len(answer.tokens) for answer in group]
                     end_logits = whole.end_logits.split([len(answer.floored) for answer in group])
                     entropy = [None] * len(group) if whole.entropy is None else whole.entropy.split(lengths)
@@ -139,12 +172,18 @@ class Sampler:
         return [replays[index] for index in range(len(answers))]
 
 
-def _with_reference_figures(answers: Sequence[Answer], reference: Sequence[Replay]) -> list[AnswerStats]:
-    figures = [
-        torch.stack([(answer.logprobs - seen.logprobs).sum(), early_end(seen.end_logits.sigmoid())])
-        for answer, seen in zip(answers, reference, strict=True)
-    ]
-    return [
-        replace(answer.stats, kl=kl, reference_early_end=early)
-        for answer, (kl, early) in zip(answers, torch.stack(figures).tolist(), strict=True)
-    ]
+def _with_reference_figures(
+    readings: Sequence[Reading], answers: Sequence[Answer], reference: Sequence[Replay], with_kl: bool
+) -> list[Reading]:
+    figures = []
+    for answer, seen in zip(answers, reference, strict=True):
+        assert seen.entropy is not None
+        totals = [(answer.logprobs - seen.logprobs).sum(), early_end(seen.end_logits.sigmoid())]
+        figures += [torch.stack(totals), -seen.logprobs - seen.entropy]
+    # In one transfer from the device.
+    numbers, completed = iter(torch.cat(figures).tolist()), []
+    for reading in readings:
+        kl, early, *surprises = islice(numbers, 2 + len(reading.tokens))
+        stats = replace(reading.stats, kl=kl, reference_early_end=early) if with_kl else reading.stats
+        completed.append(replace(reading, stats=stats, surprises=surprises))
+    return completed

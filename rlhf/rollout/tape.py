@@ -1,6 +1,5 @@
 """Everything drawn for a batch of answers, kept on the device until the last token."""
 
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from rlhf.core.words import distinct_share, spells_marker
 from rlhf.data.prompt import Prompt
-from rlhf.guards.health import AnswerStats
+from rlhf.guards.reading import AnswerStats
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
 from rlhf.rollout.distribution import GREEDY, Distribution, early_end
@@ -29,11 +28,17 @@ class Tape:
     """Each row of the batch works on one of the answers. It changes in place, as a graph needs."""
 
     def __init__(
-        self, seeds: Sequence[Seed], rows: int, distribution: Distribution, vocabulary: Vocabulary
+        self,
+        seeds: Sequence[Seed],
+        rows: int,
+        distribution: Distribution,
+        vocabulary: Vocabulary,
+        run_on: int = 0,
     ) -> None:
         count, limit, device = len(seeds), distribution.settings.max_answer_tokens, vocabulary.device
-        self._distribution, self._vocabulary, self._limit = distribution, vocabulary, limit
-        width = limit + 1  # a row that has ended goes on writing just past its answer
+        self._distribution, self._vocabulary = distribution, vocabulary
+        self._limits = torch.tensor([limit if seed else limit + run_on for seed in seeds], device=device)
+        width = limit + run_on + 1  # a row that has ended goes on writing just past its answer
         self._uniforms = torch.from_numpy(np.stack([_uniforms(seed, width) for seed in seeds])).to(device)
         self._counter = ContentCounter.start(vocabulary, rows)
         self._stops = StopWatcher(vocabulary.stops, rows) if vocabulary.stops else None
@@ -49,7 +54,8 @@ class Tape:
 
     def draw(self, logits: Tensor) -> None:
         rows, position, counter = self._rows, self._position, self._counter
-        levels = self._distribution.floor.levels(counter, self._limit - position, self._stops)
+        limits = self._limits[rows]
+        levels = self._distribution.floor.levels(counter, limits - position, self._stops)
         draw = self._distribution.draw(logits, levels, self._uniforms[rows, position])
         content, ends = self._count(draw.tokens)
         counts = torch.stack([self.running, draw.tokens, levels, content, counter.marker_tokens, ends])
@@ -62,7 +68,7 @@ class Tape:
             self.kept[rows, position] = draw.kept
         self.tokens.copy_(draw.tokens)
         self._position += self.running
-        self.running &= ~(ends | draw.entropy.isnan()) & (self._position < self._limit)
+        self.running &= ~(ends | draw.entropy.isnan()) & (self._position < limits)
 
     def _count(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each answer's content with these tokens, and whether they end it."""
@@ -110,7 +116,6 @@ class Tape:
                 finished=bool(ends[row][length - 1]),
                 distinct=distinct_share(answer_words, tokens),
                 marker_tokens=marker_tokens[row][length - 1] * spells_marker(text, vocabulary.markers),
-                fingerprint=zlib.crc32(" ".join(answer_words).encode()),
                 tokens=length,
                 entropy=max(0.0, totals[row][0]),
                 early_end=max(0.0, totals[row][1]),

@@ -3,22 +3,22 @@
 Every manifest is held to this before it is written, so no change to a class can alter the format.
 """
 
+from collections.abc import Sequence
 from typing import Any, NotRequired
 
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
-VERSION = 3
+VERSION = 4
 COMPUTE_TYPE = "computed in"
 """An optional key of a state's `origin`. Without it, a run on a CPU under `train.dtype: auto` was in fp32."""
 
 
-class Answer(TypedDict):
+class AnswerStats(TypedDict):
     content: int
     finished: bool
     distinct: float
     marker_tokens: int
-    fingerprint: int | None
     tokens: int
     entropy: float
     kl: float
@@ -26,14 +26,21 @@ class Answer(TypedDict):
     reference_early_end: float
 
 
+class Answer(TypedDict):
+    prompt: str
+    text: str
+    stats: AnswerStats
+    markers: Sequence[str]
+    tokens: list[int]
+    surprises: list[float]
+    relevance: float | None
+
+
 class Progress(TypedDict):
     step: int
     applied_steps: int
     weights_step: int
     position: int
-    healthy_steps: list[int]
-    best_step: int | None
-    best_reward: float | None
 
 
 class Calibration(TypedDict):
@@ -45,27 +52,27 @@ class Baseline(TypedDict):
     calibration: Calibration
     sampling: dict[str, Any]
     """The settings that the calibration holds for."""
-    charges_early_ends: bool
-    """A run that began without this part of the signal goes on without it."""
 
 
-class Kept(TypedDict):
+class Snapshot(TypedDict):
     step: int
-    merit: float | None
-    gain: float
     blend: str
     checkpoint: int | None
     field: str | None
     """Where the weights are, by default in this checkpoint. With no field they are the starting model's."""
 
 
-class Keeper(TypedDict):
-    merit_by: str
-    latest: Kept | None
-    peak: Kept | None
+class Snapshots(TypedDict):
+    latest: Snapshot | None
+    best: Snapshot | None
+    best_score: float | None
+    best_gain: float
+    scored_by: str
+    """A digest of the settings that the score holds for."""
+    sound_checkpoints: list[int]
 
 
-class Memory(TypedDict):
+class History(TypedDict):
     answers: list[Answer]
     signals: list[float]
     critic_losses: list[float]
@@ -73,23 +80,21 @@ class Memory(TypedDict):
     ranked: list[tuple[float, str]]
     mismatches: list[bool]
     unscored_steps: int
-    next_probe: int
-    probed_kl: float | None
-    flickering: bool
+
+
+class Alarms(TypedDict):
     false_alarms: int
-    warned: dict[str, int]
+    quiet_until: int
+    probed_kl: float | None
 
 
 class Policy(TypedDict):
-    max_rollbacks: int
+    stage: str
+    since: int
     tightness: int
     learning_rate_scale: float
-    strikes: int
     rollbacks: int
     ever_tightened: bool
-    calm_since: int
-    verified_kl: float
-    eased: float
 
 
 class Losses(TypedDict):
@@ -110,7 +115,9 @@ class Series(TypedDict):
 
 
 class Guards(TypedDict):
-    memory: Memory
+    history: History
+    alarms: Alarms
+    warned: dict[str, int]
     policy: Policy
     losses: Losses
     trends: dict[str, Series]
@@ -133,7 +140,7 @@ class State(TypedDict):
     progress: Progress
     guards: Guards
     loss_scale: LossScale
-    kept: Keeper
+    snapshots: Snapshots
     baseline: NotRequired[Baseline]
     """This and the fields below are RL's."""
     kl_factor: NotRequired[float]
@@ -163,7 +170,36 @@ def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
             kept = {"step": step, "merit": None, "gain": 0.0, "blend": ""}
             kept |= {"checkpoint": step, "field": "weight"}
         state["kept"] = {"merit_by": "", "latest": kept, "peak": kept}
-    if version <= 2:
-        state["guards"]["policy"] |= {"verified_kl": 0.0, "eased": 0.0}
-        state["baseline"]["charges_early_ends"] = False
+    if version <= 3:
+        _from_version_3(state)
     return content
+
+
+def _from_version_3(state: dict[str, Any]) -> None:
+    """Version 2 lacks only fields that are no longer read."""
+    guards, progress, kept = state["guards"], state["progress"], state.pop("kept")
+    memory, policy = guards.pop("memory"), guards["policy"]
+    # The latest answers were stored without their text, so the window fills again.
+    guards["history"] = {name: memory[name] for name in History.__annotations__} | {"answers": []}
+    guards["warned"] = memory["warned"]
+    guards["alarms"] = {name: memory[name] for name in ("false_alarms", "probed_kl")} | {"quiet_until": 0}
+    guards["policy"] = {name: policy[name] for name in Policy.__annotations__.keys() & policy.keys()} | {
+        "stage": ("calm", "warned", "tightened")[min(policy["strikes"], 2)],
+        "since": policy["calm_since"],
+    }
+    best, best_step, best_reward = kept["peak"], progress.pop("best_step"), progress.pop("best_reward")
+    if best_step is not None:
+        best = {"step": best_step, "blend": "", "checkpoint": best_step, "field": "weight"}
+        best |= {"merit": best_reward, "gain": 0.0}
+    elif best and best["merit"] is None:
+        best = None
+    state["snapshots"] = {
+        name: snapshot and {key: snapshot[key] for key in Snapshot.__annotations__}
+        for name, snapshot in (("latest", kept["latest"]), ("best", best))
+    } | {
+        "best_score": best and best["merit"],
+        "best_gain": best["gain"] if best else 0.0,
+        "scored_by": kept["merit_by"],
+        "sound_checkpoints": progress.pop("healthy_steps"),
+    }
+    state.get("baseline", {}).pop("charges_early_ends", None)

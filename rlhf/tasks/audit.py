@@ -18,7 +18,6 @@ def audit(model: Any, reference: Any, data: Any, overrides: Overrides, observer:
         "reference": reference if isinstance(reference, dict) else {"model": reference},
         "data": {"path": data, "held_out": 0},
         "generation": {"max_answer_tokens": 64},
-        "guards": {"warn_only": ["kl_blowup"]},  # how far another trainer may go is its user's choice
         "reward": {"function": "unused:unused"},  # a config needs one, and it is never loaded
     }
     with on_disk_for_now(with_overrides(settings, overrides)) as config:
@@ -26,8 +25,8 @@ def audit(model: Any, reference: Any, data: Any, overrides: Overrides, observer:
         actor, sampler = load_sampler(inputs, engine, observer.note, trainable=False)
     observer.note("Reading the answers of both models")
     prompts = inputs.prompts
-    verdict = Judge(inputs.config, sampler, prompts.train, []).admit(actor, 0)
-    found = {"findings": verdict.refusals(config.guards.enabled), "warnings": verdict.warnings}
+    verdict = Judge(inputs.config, sampler, prompts.train, []).verdict(actor, 0)
+    found = {"findings": verdict.findings, "warnings": verdict.warnings}
     return {name: [asdict(each) for each in findings] for name, findings in found.items()} | (
         verdict.reading or {}
     )

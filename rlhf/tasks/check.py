@@ -16,7 +16,7 @@ from rlhf.core.findings import Finding
 from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine
-from rlhf.guards.monitor import unfit_from_the_start
+from rlhf.guards.detectors import unfit_from_the_start
 from rlhf.loop.observer import Observer
 from rlhf.loop.schedule import total_steps
 from rlhf.models.batch import read_spans
@@ -48,6 +48,7 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
     examples = list(prompts.train[:_EXAMPLES])
     checked: dict[str, Any] = {
         "findings": [],
+        "warnings": [],
         "prompts": {
             "train": len(prompts.train),
             "held_out": len(prompts.held_out),
@@ -128,7 +129,8 @@ def _measure(
     task: RLTask, examples: list[Prompt], observer: Observer
 ) -> tuple[dict[str, Any], dict[str, float]]:
     warnings = task.begin(None, _JUNK_PAIRS)
-    findings = [*unfit_from_the_start(task.config, task.verdict(0)), *warnings]
+    verdict = task.verdict(0)
+    findings = [*unfit_from_the_start(task.config, verdict.findings), *warnings]
     baseline, profile = task.baseline, task.reward_profile
     if baseline.calibration.mean is None:
         findings.append(Finding("non_finite", 0, "The reward gave no finite score to any answer. Fix it."))
@@ -139,6 +141,7 @@ def _measure(
     seconds = _seconds_a_step(task)
     measured = {
         "findings": [asdict(finding) for finding in findings],
+        "warnings": [asdict(finding) for finding in verdict.warnings],
         "reference": baseline.summary(),
         "reward": asdict(profile) if profile else None,
         "reward_examples": task.parts.reward.readings(examples, "(the answer)"),

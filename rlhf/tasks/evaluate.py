@@ -51,12 +51,11 @@ def _evaluate(
     )
     reward.seed(0)
     judge = Judge(inputs.config, sampler, prompts.train, prompts.held_out)
-    verdict = judge.admit(actor, run.shown_step)
-    admitted = verdict.rollouts[0] if verdict.rollouts else None
+    verdict = judge.verdict(actor, run.shown_step)
     evaluator = Evaluator(sampler, [reward, *second], prompts, answers)
-    summary = evaluator.evaluate(actor, admitted, judge.held_out_reference)
+    summary = evaluator.evaluate(actor, verdict.rollout, judge.held_out_reference)
     return {
-        "findings": [asdict(finding) for finding in verdict.refusals(config.guards.enabled)],
+        "findings": [asdict(finding) for finding in verdict.findings],
         "warnings": [asdict(finding) for finding in verdict.warnings],
         **summary,
         "judge": verdict.reading,

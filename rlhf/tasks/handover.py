@@ -16,7 +16,7 @@ from rlhf.core.errors import InputError
 from rlhf.engine.base import Learner
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.start import DTYPES, plain_engine
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.reports.card import model_card
@@ -66,7 +66,8 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     if run.result["status"] == "degenerate" and not (run.path / "actor_degenerate").is_dir():
         findings = [{"kind": "degenerate", "step": run.shown_step, "message": run.result["message"]}]
     evaluation = run.result.get("evaluation") or {}
-    return {"findings": findings, "evaluation": evaluation or None, "judge": evaluation.get("judge")}
+    verdict = {"findings": findings, "warnings": run.result.get("warnings", [])}
+    return verdict | {"evaluation": evaluation or None, "judge": evaluation.get("judge")}
 
 
 def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
@@ -75,8 +76,8 @@ def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _J
     run.restore(actor)
     observer.note(f"Judging step {run.step} on held-out prompts")
     prompts = inputs.prompts
-    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).admit(actor, run.shown_step)
-    return cast(Learner, actor), sampler.vocabulary, _outcome(verdict, config, None)
+    verdict = Judge(inputs.config, sampler, prompts.train, prompts.held_out).verdict(actor, run.shown_step)
+    return cast(Learner, actor), sampler.vocabulary, _outcome(verdict, None)
 
 
 def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
@@ -87,12 +88,12 @@ def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> 
     task.begin(None)
     run.restore(task.learner)
     verdict = task.verdict(run.shown_step)
-    return task.learner, task.vocabulary, _outcome(verdict, config, task.evaluate().report)
+    return task.learner, task.vocabulary, _outcome(verdict, task.evaluate().report)
 
 
-def _outcome(verdict: Verdict, config: Config, evaluation: dict[str, Any] | None) -> dict[str, Any]:
-    findings = [asdict(finding) for finding in verdict.refusals(config.guards.enabled)]
-    return {"findings": findings, "evaluation": evaluation, "judge": verdict.reading}
+def _outcome(verdict: Verdict, evaluation: dict[str, Any] | None) -> dict[str, Any]:
+    findings, warnings = ([asdict(each) for each in group] for group in (verdict.findings, verdict.warnings))
+    return {"findings": findings, "warnings": warnings, "evaluation": evaluation, "judge": verdict.reading}
 
 
 def _convert(folder: Path, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rlhf.algorithms import losses
 from rlhf.algorithms.advantages import Whitener, gae, length_mask, token_rewards
-from rlhf.algorithms.kl import KLController, drift
+from rlhf.algorithms.kl import KLController, approximate_kl
 from rlhf.loop.schedule import learning_rate_factor
 from rlhf.rewards.shaping import Calibration, demote, limit
 
@@ -123,8 +123,8 @@ def test_the_kl_coefficient_follows_its_target():
     assert KLController(0.0, None).coefficient(guard_scale=2.0) == 0.1
 
 
-def test_drift_is_zero_at_rest_and_never_negative():
-    assert drift(T([0.0, 1.0, -1.0])).tolist() == pytest.approx([0, math.e - 2, 1 / math.e])
+def test_approximate_kl_is_zero_at_rest_and_never_negative():
+    assert approximate_kl(T([0.0, 1.0, -1.0])).tolist() == pytest.approx([0, math.e - 2, 1 / math.e])
 
 
 @pytest.mark.parametrize(

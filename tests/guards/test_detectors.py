@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from rlhf.guards.health import AnswerStats, Health, Norms
 
 from rlhf.config import with_overrides
 from rlhf.config.goal import GoalConfig
 from rlhf.core.findings import Finding
 from rlhf.guards import detectors
-from rlhf.guards.health import AnswerStats, Health, Norms
 from rlhf.guards.history import StepNumbers
+from rlhf.guards.limits import Verdict
 from rlhf.guards.monitor import Monitor
 from rlhf.guards.policy import Policy
-from rlhf.guards.verdict import Verdict
 
 
 def answers(count=64, seed=0, **changes):

@@ -7,12 +7,12 @@ from contextlib import closing
 
 import pytest
 import torch
+from rlhf.loop.keeper import Kept
 
 import rlhf
 from rlhf.core.findings import Finding
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
 from rlhf.loop.ending import finish
-from rlhf.loop.keeper import Kept
 from rlhf.loop.observer import Observer
 from rlhf.models.kv_cache import KVCache
 from rlhf.reports.diagnose import diagnose

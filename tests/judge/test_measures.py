@@ -4,13 +4,13 @@ import random
 from dataclasses import replace
 
 import pytest
+from rlhf.guards.health import AnswerStats
+from rlhf.judge.measures import Comparison
+from rlhf.judge.reading import Reading, SampledReading, Survey
 
 from rlhf.config.goal import GoalConfig
 from rlhf.core.words import words
-from rlhf.guards.health import AnswerStats
-from rlhf.guards.verdict import Verdict
-from rlhf.judge.measures import Comparison
-from rlhf.judge.reading import Reading, SampledReading, Survey
+from rlhf.guards.limits import Verdict
 
 NO_GOAL = GoalConfig()
 

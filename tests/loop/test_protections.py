@@ -9,10 +9,10 @@ from statistics import fmean
 
 import pytest
 import torch
+from rlhf.guards.health import AnswerStats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
-from rlhf.guards.health import AnswerStats
 from rlhf.guards.policy import Policy
 from rlhf.toy import dialogues, tiny
 from tests.helpers import configure, rows, trainer_for, weight_gap

@@ -44,7 +44,7 @@ def resume(world, folder, *overrides):
 @pytest.mark.parametrize("large", [False, True], ids=["small", "as a large model"])
 def test_three_steps_and_three_more_equal_six(world, tmp_path, monkeypatch, alone, large):
     if large:
-        monkeypatch.setattr("rlhf.runs.shelf._IN_MEMORY_BYTES", 100)
+        monkeypatch.setattr("rlhf.runs.spooled._IN_MEMORY_BYTES", 100)
         monkeypatch.setattr(checkpoints, "_SHARD_ELEMENTS", 10_000)
     rlhf.train(configure(world, tmp_path, *SETTINGS, "train.steps=3"))
     assert_same_run(resume(world, tmp_path), alone)

@@ -96,9 +96,9 @@ def test_turns_that_a_template_rewrites_are_learned_as_they_were_first_written(r
     task = read(
         [{"messages": turns("q", "think a", "r", "b")}], tokenizer=byte_tokenizer(chat_template=forgetful)
     )
-    lesson = task.lesson(task.data.train[0])
-    assert len(lesson.spans) == 2
-    assert CHAT.decode(lesson.targets) == "think a</s>b</s>"
+    example = task.example(task.data.train[0])
+    assert len(example.spans) == 2
+    assert CHAT.decode(example.targets) == "think a</s>b</s>"
 
 
 def test_a_text_file_and_a_table(read, tmp_path):

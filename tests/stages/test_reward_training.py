@@ -88,12 +88,12 @@ def test_junk_that_is_read_on_the_way_scores_as_it_does_alone(world, pairs, tmp_
     task = trainer.task
 
     def losses():
-        lessons = task.lessons_at(0)
+        examples = task.examples_at(0)
         parts = [
-            task.figures(task.learner(batch), [lessons[i] for i in own])
-            for own, batch in task.passes(lessons)
+            task.figures(task.learner(batch), [examples[i] for i in own])
+            for own, batch in task.passes(examples)
         ]
-        return torch.cat(parts)[:, 0].tolist(), sum(len(lesson.spans) for lesson in lessons)
+        return torch.cat(parts)[:, 0].tolist(), sum(len(example.spans) for example in examples)
 
     task.config.reward.junk = ["empty"]
     together, spans = losses()

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
+from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding
-from rlhf.core.words import distinct_share, words
-from rlhf.guards import detectors
-from rlhf.guards.health import AnswerStats, Figure, Health
+from rlhf.core.words import words
+from rlhf.guards import limits, measures
+from rlhf.guards.detectors import diverging_critic
 from rlhf.guards.history import History
 from rlhf.guards.loss_watch import LossWatch
-from rlhf.guards.step_detectors import diverging_critic
+from rlhf.guards.measures import Expected, Survey
+from rlhf.guards.reading import Reading
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.episodes import Alarm, Episode, window_ends, window_episodes
 from rlhf.reports.log import Log, LogFile, Row, Rows, Sample, finite_values, numbers
@@ -25,7 +27,7 @@ FAR_OUTSIDE = 1.5 * REWARD_CLIP
 STEPS = 10
 ANSWERS = 32
 STRETCHES = 512
-ANY_CHAT_MODEL = Health(length=Figure(20.0), median_length=20.0, empty=Figure(0.1), distinct=Figure(0.5))
+ANY_CHAT_MODEL = {measures.empty: Estimate(0.4), measures.repeated: Estimate(0.4)}
 """A low bar for answers, since a log may begin after the damage."""
 
 RECENTRE = "Subtract the reward model's mean score before the clip (`rlhf train` calibrates it for you)"
@@ -37,6 +39,10 @@ CLIPPED_CAUSE = (
 OTHER_CAUSE = (
     "Likely cause: the reward pays for ending early, or the learning rate is too high. Probe the reward with "
     "`rlhf check`, lower --actor_learning_rate, and restart from before the collapse."
+)
+REPETITION_CAUSE = (
+    "Likely cause: greedy rollouts, or a phrase that the reward overpays. Sample rather than decode "
+    "greedily, and raise the KL coefficient."
 )
 
 _LOSSES = re.compile(
@@ -188,42 +194,32 @@ def _step_findings(rows: Sequence[Row]) -> list[Finding]:
 
 
 def _answer_episodes(log: Log, collapse_cause: str) -> list[Episode]:
-    answers = [_stats(sample.answer) for sample in log.samples]
+    # A log need not print its prompts, and then each answer is taken to have its own.
+    answers = [Reading.of_text(s.prompt or f"#{index}", s.answer) for index, s in enumerate(log.samples)]
     size = min(ANSWERS, max(4, len(answers) // 3))
-    start = Health.of(answers[:size]) if len(answers) >= 2 * size else None
+    start = answers[:size] if len(answers) >= 2 * size else []
     alarms: list[Alarm] = []
     for end in window_ends(len(answers), size):
         recent, step = answers[max(0, end - size) : end], log.samples[end - 1].step
-        health = Health.of(recent)
-        # Short answers alone may be what the task asks for.
-        anyone = ANY_CHAT_MODEL if health.empty.mean >= 0.5 else replace(ANY_CHAT_MODEL, median_length=0)
-        references = [anyone, start] if start else [anyone]
-        kinds = {found.kind for usual in references for found in detectors.detect(health, usual, step)}
-        if "eos_collapse" in kinds:
-            seen = _collapse_seen(health, len(recent), start)
-            alarms.append((end, Finding("eos_collapse", step, f"{seen}. {collapse_cause}")))
-        elif "repetition" in kinds:
-            alarms.append((end, Finding("repetition", step, _repetition_message(health))))
+        expected = Expected(start or recent)
+        symptoms = [
+            limits.symptom(measure, measure(recent, expected), usual)
+            for measure, usual in ANY_CHAT_MODEL.items()
+        ]
+        symptoms += limits.symptoms(Survey(recent), Survey(start), expected) if start else []
+        seen = {symptom.kind: symptom.seen for symptom in symptoms if symptom.is_past(1)}
+        if "eos_collapse" in seen:
+            alarms.append(
+                (end, Finding("eos_collapse", step, f"{_collapse_seen(recent, start)}. {collapse_cause}"))
+            )
+        elif repeats := seen.get("repetition") or seen.get("mode_collapse"):
+            alarms.append((end, Finding("repetition", step, f"{repeats}. {REPETITION_CAUSE}")))
     return window_episodes(alarms, len(answers), size)
 
 
-def _stats(answer: str) -> AnswerStats:
-    content = words(answer)
-    fingerprint = hash(tuple(content)) if len(content) > 1 else None  # one word for all is shrinking
-    return AnswerStats(len(content), distinct=distinct_share(content), fingerprint=fingerprint)
-
-
-def _collapse_seen(health: Health, count: int, start: Health | None) -> str:
+def _collapse_seen(recent: list[Reading], start: list[Reading]) -> str:
     seen = (
-        f"{health.empty.mean * count:.0f} of {count} printed answers are empty or only an end marker, and "
-        f"the mean length is {health.length.mean:.1f} words"
+        f"{sum(not answer.words for answer in recent)} of {len(recent)} printed answers are empty or only an "
+        f"end marker, and the mean length is {fmean(len(answer.words) for answer in recent):.1f} words"
     )
-    return f"{seen} ({start.length.mean:.1f} at the start of the log)" if start else seen
-
-
-def _repetition_message(health: Health) -> str:
-    return (
-        f"{health.distinct.mean:.0%} of the words in a printed answer are distinct, and "
-        f"{health.commonest.mean:.0%} of answers copy another. Likely cause: greedy rollouts, or a phrase "
-        "that the reward overpays. Sample rather than decode greedily, and raise the KL coefficient."
-    )
+    return f"{seen} ({fmean(len(a.words) for a in start):.1f} at the start of the log)" if start else seen

@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rlhf.config.goal import GoalConfig
 from rlhf.config.yaml_file import read_settings
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Event
@@ -61,8 +60,6 @@ def diagnose_folder(folder: Path) -> Diagnosis:
         evaluation=_evaluation(result, notes),
         settings=settings,
         live=read_live(folder, rows[-1].step, rows[-1].values.get("reward")) if is_live else None,
-        kl_target=number(_section(settings, "kl").get("target")),
-        goal=_goal(settings),
         notes=notes,
     )
     if log.guarded and log.ending is None and log.live is None:
@@ -148,17 +145,6 @@ def _settings(path: Path) -> Record:
         return read_settings(path)
     except InputError:
         return {}
-
-
-def _section(settings: Record, name: str) -> Record:
-    return section if isinstance(section := settings.get(name), dict) else {}
-
-
-def _goal(settings: Record) -> GoalConfig:
-    try:
-        return GoalConfig.model_validate(_section(settings, "goal"))
-    except ValueError:
-        return GoalConfig()
 
 
 def _samples(path: Path) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""What the reference's own answers settle before step 1: the floor, the reward's scale, and the norms."""
+"""What the reference's own answers settle before step 1: the floor, the reward's scale, what ranks last."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -7,8 +7,8 @@ from typing import Any
 from rlhf.config import Config
 from rlhf.core.findings import Kind
 from rlhf.core.streams import Stream
-from rlhf.guards.health import AnswerStats, Health, Norms
-from rlhf.guards.policy import Policy
+from rlhf.guards.measures import summary
+from rlhf.guards.reading import Reading
 from rlhf.judge.judge import Judge
 from rlhf.rewards.shaping import Calibration, demote, limit
 from rlhf.rewards.total import Reward
@@ -17,8 +17,8 @@ from rlhf.rollout.floor import Floor, default_floor
 
 _SPELLING_SHARE = 0.1
 """A reference that spells a marker in this share of its answers was trained to end that way."""
-_LEAST_RISK = 0.25
-"""Of ending below the floor. Every answer has some, and equal rewards in a group have to stay equal."""
+_LOOP_SHARE = 0.5
+"""Of an answer's words."""
 
 
 class Baseline:
@@ -27,7 +27,7 @@ class Baseline:
     def __init__(self, config: Config, judge: Judge) -> None:
         self._config, self.calibration = config, Calibration()
         generation, sampler, free = config.generation, judge.sampler, judge.reference_rollout
-        self._floor_free = Health.of(free.stats).summary()
+        self._floor_free = summary(free.stats)
         spelled = [
             marker
             for marker in sampler.vocabulary.markers
@@ -44,8 +44,13 @@ class Baseline:
             self.rollout = sampler.roll_out(
                 sampler.reference, free.prompts, Stream.PROBE, 0, self.distribution
             )
-        self.health = Health.of(self.rollout.stats)
-        self._charges_early_ends = True
+        usual = self.rollout.readings
+        self._cutoff_share = summary(self.rollout.stats)["cutoff_share"]
+        self._least_content = max(1, default_floor([answer.stats.content for answer in usual], config.goal))
+        self._most_marker_tokens = 2 * sorted(a.stats.marker_tokens for a in usual)[-1 - len(usual) // 10] + 4
+        # Some tasks' answers are that regular, and then the reference's finished ones are too.
+        regular = sorted(answer.looping for answer in usual if answer.stats.finished)[-2:-1]
+        self._most_looping = max([_LOOP_SHARE, *((1 + share) / 2 for share in regular)])
         self._sampling = generation.model_dump() | {
             "goal": config.goal.answer_words and config.goal.answer_words[0]
         }
@@ -63,41 +68,43 @@ class Baseline:
             return [limit(score, settings.clip) if settings.clip else score for score in scores]
         return [limit(self.calibration(score), settings.clip) for score in scores]
 
-    def faults(self, answers: Sequence[AnswerStats], strict: bool) -> list[Kind | None]:
-        """For each answer, why it has to rank last."""
-        guards, norms = self._config.guards, Norms.of(self.rollout.stats, self._config.goal, strict)
-        return [
-            kind if guards.enabled and kind not in guards.warn_only else None
-            for kind in map(norms.fault, answers)
-        ]
+    def fault(self, answer: Reading) -> Kind | None:
+        """Why the answer has to rank last, if it has to."""
+        stats, guards, kind = answer.stats, self._config.guards, None
+        is_stub = stats.content < self._least_content and not answer.is_closed
+        if is_stub or stats.marker_tokens > self._most_marker_tokens:
+            kind = "eos_collapse"
+        elif answer.looping > self._most_looping:
+            kind = "repetition"
+        return kind if guards.enabled and kind not in guards.warn_only else None
+
+    @property
+    def holds_back_two_words(self) -> bool:
+        return self.fault(Reading.of_text("", "two words")) is not None
+
+    def held_back_for(self, answer: Reading) -> Kind | None:
+        """Its fault, or that it ended as soon as the floor let it."""
+        is_stretched = self.floor > (self._config.goal.answer_words or (1,))[0] and not answer.is_closed
+        return self.fault(answer) or (
+            "eos_collapse" if is_stretched and answer.stats.content <= self.floor else None
+        )
 
     def with_penalties(
-        self, signals: Sequence[float], answers: Sequence[AnswerStats], policy: Policy
+        self, signals: Sequence[float], answers: Sequence[Reading], tightness: int
     ) -> list[float]:
         cutoff = self._config.reward.cutoff_penalty
         if cutoff is None:  # a base model that never stops is not pushed toward stopping at once
-            cutoff = 1 - self.health.cutoff.mean
-        signals = [s - cutoff * (not answer.finished) for s, answer in zip(signals, answers, strict=True)]
-        guards = self._config.guards
-        if self._charges_early_ends and guards.enabled and "eos_collapse" not in guards.warn_only:
-            # Once the floor is gone, such an answer may well end where only the floor kept it going.
-            risks = [answer.early_end * (answer.early_end > _LEAST_RISK) for answer in answers]
-            signals = [s - 2 * policy.degenerate_penalty * r for s, r in zip(signals, risks, strict=True)]
-        degenerate = [fault is not None for fault in self.faults(answers, policy.ever_tightened)]
-        return demote(signals, degenerate, policy.degenerate_penalty)
+            cutoff = 1 - self._cutoff_share
+        signals = [s - cutoff * (not a.stats.finished) for s, a in zip(signals, answers, strict=True)]
+        return demote(signals, [self.fault(answer) is not None for answer in answers], 1.0 + tightness)
 
     def summary(self) -> dict[str, Any]:
         scale = {"reward": self.calibration.mean, "reward_std": self.calibration.std}
         return {"floor": self.floor, **scale, **self._floor_free}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "calibration": asdict(self.calibration),
-            "sampling": self._sampling,
-            "charges_early_ends": self._charges_early_ends,
-        }
+        return {"calibration": asdict(self.calibration), "sampling": self._sampling}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._charges_early_ends = state["charges_early_ends"]
         if all(self._sampling.get(key, value) == value for key, value in state["sampling"].items()):
             self.calibration = Calibration(**state["calibration"])

@@ -79,8 +79,7 @@ def _spliced(old: Rollout, new: Rollout, moves: dict[int, int]) -> Rollout:
     return replace(
         old,
         prompts=_mixed(old.prompts, new.prompts, moves),
-        texts=_mixed(old.texts, new.texts, moves),
-        stats=_mixed(old.stats, new.stats, moves),
+        readings=_mixed(old.readings, new.readings, moves),
         fault=new.fault,
         rows=list(own),
         answers=[source.answers[index] for source, index in own.values()],

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rlhf.guards.health import Figure
+from rlhf.core.estimate import Estimate
 from rlhf.loop.task import Evaluation
 from rlhf.reports.outcome import gain_statement
 
@@ -23,8 +23,8 @@ def as_evaluation(report: dict[str, Any]) -> Evaluation:
     )
 
 
-def _gain(report: dict[str, Any]) -> Figure | None:
+def _gain(report: dict[str, Any]) -> Estimate | None:
     """In σ, or raw where the reference's scores have no spread."""
     name = "gain" if math.isfinite(report["gain"]) else "raw_gain"
     low, high = report[f"{name}_interval"]
-    return Figure(report[name], (high - low) / 3.92) if report["answers"] else None
+    return Estimate(report[name], (high - low) / 3.92) if report["answers"] else None

@@ -69,8 +69,8 @@ def require_disk(inputs: Inputs, folder: Path) -> None:
     kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
     checkpoint, exports, best, verified = estimate_disk(config)
     checkpoint += 2 * verified  # at worst, two sets that are not the present weights
-    shelved = 4 * verified  # the starting weights, the latest, the peak, and those about to replace one
-    needed = kept * checkpoint + shelved + exports + best * bool(evaluations)
+    snapshots = 4 * verified  # the starting weights, the latest, the best, and those about to replace one
+    needed = kept * checkpoint + snapshots + exports + best * bool(evaluations)
     needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GB
     if needed > free:

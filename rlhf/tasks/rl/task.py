@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,15 +9,16 @@ from typing import Any, cast
 
 from rlhf.algorithms.kl import KLController
 from rlhf.algorithms.registry import ALGORITHMS
+from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Engine, Learner
-from rlhf.guards.health import Figure, Health
 from rlhf.guards.history import StepNumbers
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
+from rlhf.guards.measures import summary
 from rlhf.judge.evaluation import Evaluator
-from rlhf.judge.judge import Judge
-from rlhf.loop.task import Evaluation, Pace, Step
+from rlhf.judge.judge import Judge, Look
+from rlhf.loop.task import Evaluation, Step, StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.rewards.junk import profile_reward
 from rlhf.rewards.total import Scores
@@ -70,42 +70,36 @@ class RLTask:
         score = partial(self.parts.reward.score_texts, tokenizer=self.parts.sampler.vocabulary.tokenizer)
         profile = profile_reward(score, rollout.prompts, rollout.texts, scores, junk_pairs, self.config.goal)
         self.reward_profile = profile
-        two_words = replace(rollout.stats[0], content=2, distinct=1.0, marker_tokens=0)
-        return (
-            profile.findings(baseline.floor > 2 or any(baseline.faults([two_words], False)))
-            if profile
-            else []
-        )
+        return profile.findings(baseline.floor > 2 or baseline.holds_back_two_words) if profile else []
 
-    def step(self, pace: Pace) -> Step:
-        self.parts.reward.seed(pace.step)
-        kl_coefficient = self.kl.coefficient(pace.policy.kl_scale)
-        first, scores, calibrated = self._draw(pace, kl_coefficient)
-        redraws = (self._draw(pace, kl_coefficient, 1 + index)[0] for index in range(self._draws.redraws))
+    def step(self, plan: StepPlan) -> Step:
+        self.parts.reward.seed(plan.step)
+        kl_coefficient = self.kl.coefficient(plan.tightness)
+        first, scores, calibrated = self._draw(plan, kl_coefficient)
+        redraws = (self._draw(plan, kl_coefficient, 1 + index)[0] for index in range(self._draws.redraws))
         batch = replace_flat_groups(first, redraws, self.config.answers_per_prompt)
-        updates = self.updater.update(batch.rollout, batch.signals, kl_coefficient, pace)
+        updates = self.updater.update(batch.rollout, batch.signals, kl_coefficient, plan)
         # What is logged and guarded is the first draw: a group of empty answers is flat, and gets replaced.
         rollout = first.rollout
         if updates.count:
-            self.kl.observe(Figure.of([answer.kl for answer in rollout.stats]).mean)
-        row = {"step": pace.step, **self._measure(rollout, scores, updates, kl_coefficient)}
+            self.kl.observe(fmean(answer.kl for answer in rollout.stats), plan.tightness)
+        row = {"step": plan.step, **self._measure(rollout, scores, updates, kl_coefficient)}
         if (size := self.config.answers_per_prompt) > 1:
             row["flat_group_share"] = flat_group_share(scores.total, size)
         if self._draws.redraws:
             row["replaced_group_share"] = batch.replaced * size / len(batch.signals)
         numbers = StepNumbers(
             row,
-            rollout.stats,
+            rollout.readings,
             [signal for signal in calibrated if math.isfinite(signal)],
-            self.baseline.health,
-            self.baseline.floor,
+            self.baseline.rollout.readings,
             updates.fault,
             updates.overflow,
-            self._held_back(rollout, scores, pace),
+            self._held_back(rollout, scores),
             self._sampler_disagrees(updates),
         )
         shown = zip(rollout.prompts[: self.config.log.samples], rollout.texts, scores.total, strict=False)
-        samples = [{"step": pace.step, "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
+        samples = [{"step": plan.step, "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
         return Step(row, samples, numbers)
 
     def roll_out(self, position: int, redraw: int = 0, with_kl: bool = True) -> Rollout:
@@ -122,26 +116,19 @@ class RLTask:
     def reference_figures(self) -> dict[str, Any]:
         return self.baseline.summary()
 
-    def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
-        for owner, learner in self.learners.items():
+    def verdict(self, step: int, look: Look = "probe") -> Verdict:
+        for learner in self.learners.values():
             learner.make_room()
-            # A search is among the actor's weights, which another model's cannot count against.
-            if (learner is self.actor or not hasty) and (name := learner.broken_weight()):
+        # Another model's damage counts against the present state, but not against an earlier actor's.
+        for owner, learner in self.learners.items():
+            if (learner is self.actor or look in ("probe", "admit")) and (name := learner.broken_weight()):
                 return Verdict.non_finite(step, f"weights in the {owner}'s {name}")
-        return (self.judge.admit if final else self.judge.probe)(self.actor, step, hasty)
-
-    def glance(self, step: int) -> bool:
-        return self.judge.glance(self.actor, step)
-
-    def mean_reward(self, verdict: Verdict) -> Figure | None:
-        answers = [answer for rollout in verdict.rollouts for answer in rollout.answers]
-        scores = list(filter(math.isfinite, self.parts.reward.score_answers(answers).total))
-        return Figure.of(scores) if len(scores) > 1 else None
+        return self.judge.verdict(self.actor, step, look)
 
     def evaluate(self, admission: Verdict | None = None) -> Evaluation | None:
         if not self.config.eval.answers:
             return None
-        admitted = admission.rollouts[0] if admission and admission.rollouts else None
+        admitted = admission.rollout if admission else None
         return as_evaluation(self.evaluator.evaluate(self.actor, admitted, self.judge.held_out_reference))
 
     def export(self, learner: str, folder: Path) -> None:
@@ -151,44 +138,39 @@ class RLTask:
         if folder.name == "actor" and can_export_adapter(model):
             export_adapter(model, vocabulary, folder.with_name("adapter"), ranks)
 
-    def _held_back(self, rollout: Rollout, scores: Scores, pace: Pace) -> list[tuple[float, str]]:
-        faults = self.baseline.faults(rollout.stats, pace.policy.ever_tightened)
-        floor = (
-            self.baseline.floor if self.baseline.floor > (self.config.goal.answer_words or (1,))[0] else -1
-        )
-        return [
-            (score, fault or ("eos_collapse" if answer.content <= floor else ""))
-            for score, fault, answer in zip(scores.total, faults, rollout.stats, strict=True)
-            if math.isfinite(score)
-        ]
+    def _held_back(self, rollout: Rollout, scores: Scores) -> list[tuple[float, str]]:
+        held = zip(scores.total, map(self.baseline.held_back_for, rollout.readings), strict=True)
+        return [(score, kind or "") for score, kind in held if math.isfinite(score)]
 
     def _sampler_disagrees(self, updates: Updates) -> bool:
         gap = updates.mean("logprob_mismatch") or 0.0
         if self.engine.dtype.itemsize == 4:
             return gap > 0.05
-        return gap > 1 and updates.figures["drift"][0] > 0.02  # in 16 bits, single tokens do stray
+        return gap > 1 and updates.figures["approximate_kl"][0] > 0.02  # in 16 bits, single tokens do stray
 
-    def _draw(self, pace: Pace, kl_coefficient: float, redraw: int = 0) -> tuple[Batch, Scores, list[float]]:
+    def _draw(
+        self, plan: StepPlan, kl_coefficient: float, redraw: int = 0
+    ) -> tuple[Batch, Scores, list[float]]:
         """With its scores: raw, and calibrated."""
-        rollout = self.roll_out(pace.position, redraw, with_kl=kl_coefficient > 0)
+        rollout = self.roll_out(plan.position, redraw, with_kl=kl_coefficient > 0)
         scores = self.score(rollout)
         calibrated = self.baseline.calibrated(scores.total)
-        signals = self.baseline.with_penalties(calibrated, rollout.stats, pace.policy)
+        signals = self.baseline.with_penalties(calibrated, rollout.readings, plan.tightness)
         return Batch(rollout, signals), scores, calibrated
 
     def _measure(
         self, rollout: Rollout, scores: Scores, updates: Updates, kl_coefficient: float
     ) -> dict[str, Any]:
-        health = Health.of(rollout.stats)
+        stats = rollout.stats
         by_learner = [f"{name}_{figure}" for figure in ("loss", "grad_norm") for name in self.learners]
         return {
             "reward": _finite_mean(scores.total),
             "reward_std": _finite_spread(scores.total),
             **{f"reward/{name}": _finite_mean(part) for name, part in scores.parts.items()},
-            "kl": health.kl.mean if rollout.reference else None,
-            **health.summary(),
-            "entropy": health.entropy.mean / health.tokens,
-            "early_end": fmean(answer.early_end for answer in rollout.stats),
+            "kl": fmean(answer.kl for answer in stats) if rollout.reference else None,
+            **summary(stats),
+            "entropy": sum(answer.entropy for answer in stats) / sum(answer.tokens for answer in stats),
+            "early_end": fmean(answer.early_end for answer in stats),
             **{name: updates.mean(name) for name in ("logprob_mismatch", *by_learner, "clip_share")},
             **({"pretrain_loss": updates.mean("pretrain_loss")} if self.config.pretrain.path else {}),
             "kl_coefficient": kl_coefficient,
@@ -205,4 +187,4 @@ def _finite_mean(values: Iterable[float | None]) -> float | None:
 
 def _finite_spread(values: Iterable[float]) -> float | None:
     finite = list(filter(math.isfinite, values))
-    return Figure.of(finite).error * math.sqrt(len(finite)) if len(finite) > 1 else None
+    return Estimate.of(finite).deviation if len(finite) > 1 else None

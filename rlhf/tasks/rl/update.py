@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.base import Algorithm, Experience, Minibatch, ScoredBatch
-from rlhf.algorithms.kl import drift
+from rlhf.algorithms.kl import approximate_kl
 from rlhf.algorithms.losses import early_end_loss
 from rlhf.core.streams import Stream
 from rlhf.data.pretrain import TextBlocks
 from rlhf.engine.base import Engine, Learner
-from rlhf.loop.task import Pace
+from rlhf.loop.task import StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.models import files
 from rlhf.models.batch import Span, micro_batches
@@ -36,10 +36,10 @@ class Updater:
             )
 
     def update(
-        self, rollout: Rollout, signals: Sequence[float], kl_coefficient: float, pace: Pace
+        self, rollout: Rollout, signals: Sequence[float], kl_coefficient: float, plan: StepPlan
     ) -> Updates:
         """An answer whose signal is not finite is left out."""
-        config, factor = self._config, pace.learning_rate_factor
+        config, factor = self._config, plan.learning_rate_factor
         rates = {"actor": factor * config.actor_learning_rate, "critic": factor * config.critic_learning_rate}
         learners = {"actor": self._actor, **self._algorithm.learners}
         updates = Updates(learners, rates, self._engine.loss_scale, rollout.fault)
@@ -48,7 +48,7 @@ class Updater:
             return updates
         own = _experiences(rollout, scored)
         self._algorithm.begin(ScoredBatch(own, scored, [stat.kl for stat in rollout.stats], kl_coefficient))
-        for rows in self._minibatches(list(scored), pace.step):
+        for rows in self._minibatches(list(scored), plan.step):
             tokens = sum(rollout.stats[row].tokens for row in rows)
             minibatch = Minibatch([row for row in rows if row in own], len(rows), tokens)
             sums = self._algorithm.estimate(minibatch)
@@ -56,11 +56,11 @@ class Updater:
             actor_sums, mismatch = self._actor_pass(mine, minibatch, rollout.distribution)
             sums |= actor_sums
             if self.pretraining_text is not None:
-                sums["pretrain_loss"] = self._pretraining_pass(self.pretraining_text, rows, pace.step)
+                sums["pretrain_loss"] = self._pretraining_pass(self.pretraining_text, rows, plan.step)
             figures = dict(zip(sums, self._ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
             if not updates.count:
                 figures["logprob_mismatch"] = max(self._ranks.gather(float(mismatch)))
-            elif figures["drift"] > (config.kl.early_stop or math.inf):
+            elif figures["approximate_kl"] > (config.kl.early_stop or math.inf):
                 updates.discard()
                 break
             updates.apply(figures)
@@ -97,9 +97,9 @@ class Updater:
                 loss = loss + early_end_loss(now.end_logits, reference_end_logits).sum()
             actor.backward(loss / tokens)
             log_ratio = now.logprobs.detach() - torch.cat([item.answer.logprobs for item in items])
-            sums += torch.stack([loss.detach(), drift(log_ratio).sum(), clipped]) / tokens
+            sums += torch.stack([loss.detach(), approximate_kl(log_ratio).sum(), clipped]) / tokens
             mismatch = torch.maximum(mismatch, log_ratio.abs().max())
-        return dict(zip(("actor_loss", "drift", "clip_share"), sums, strict=True)), mismatch
+        return dict(zip(("actor_loss", "approximate_kl", "clip_share"), sums, strict=True)), mismatch
 
     def _pretraining_pass(self, text: TextBlocks, minibatch: list[int], step: int) -> Tensor:
         """One block of text for each answer."""

@@ -1,4 +1,4 @@
-"""What fine-tuning and a reward model's training share: rows to lessons, and lessons to a step."""
+"""What fine-tuning and a reward model's training share: rows to examples, and examples to a step."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from torch import Tensor
 from rlhf.config import Config
 from rlhf.config.data import DataConfig
 from rlhf.core.errors import RewardError
+from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
 from rlhf.data.answers import ANSWERS
@@ -28,10 +29,10 @@ from rlhf.data.template import TemplateRefusal
 from rlhf.data.tokenizing import tokenized
 from rlhf.data.unread import Unread
 from rlhf.engine.base import Engine
-from rlhf.guards.health import Figure
 from rlhf.guards.history import StepNumbers
-from rlhf.guards.verdict import Verdict
-from rlhf.loop.task import Evaluation, Pace, Step
+from rlhf.guards.limits import Verdict
+from rlhf.judge.judge import Look
+from rlhf.loop.task import Evaluation, Step, StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.models.added_tokens import add_embeddings
 from rlhf.models.batch import Batch, Span, SpanModel, group
@@ -46,7 +47,7 @@ _RISE = 0.2
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Example:
     """What one row gives a step. Its spans go through the model in one pass."""
 
     spans: list[Span]
@@ -54,7 +55,7 @@ class Lesson:
     """What a step's loss is the mean over: this row's tokens to learn, or its one pair."""
 
 
-Own = TypeVar("Own", bound=Lesson)
+Own = TypeVar("Own", bound=Example)
 
 
 class SupervisedTask(ABC, Generic[Own]):
@@ -86,12 +87,12 @@ class SupervisedTask(ABC, Generic[Own]):
         """To be trained, and sets `vocabulary`."""
 
     @abstractmethod
-    def lesson(self, row: Prompt, chance: Random | None = None) -> Own:
+    def example(self, row: Prompt, chance: Random | None = None) -> Own:
         """`chance` is given in training, and not in a measurement."""
 
     @abstractmethod
-    def figures(self, output: Tensor, lessons: Sequence[Own]) -> Tensor:
-        """[lessons, figures], each summed over the lesson's weight."""
+    def figures(self, output: Tensor, examples: Sequence[Own]) -> Tensor:
+        """[examples, figures], each summed over the example's weight."""
 
     @abstractmethod
     def evaluate(self, admission: Verdict | None = None) -> Evaluation: ...
@@ -129,58 +130,61 @@ class SupervisedTask(ABC, Generic[Own]):
         return []
 
     def reference_figures(self) -> dict[str, Any]:
-        return {"loss": Figure.of(self._starting_losses).mean}
+        return {"loss": Estimate.of(self._starting_losses).mean}
 
-    def step(self, pace: Pace) -> Step:
+    def step(self, plan: StepPlan) -> Step:
         learner, ranks = self.learner, self.engine.ranks
-        lessons = self.lessons_at(pace.position)
-        weight = sum(ranks.gather(sum(lesson.weight for lesson in lessons)))
+        examples = self.examples_at(plan.position)
+        weight = sum(ranks.gather(sum(example.weight for example in examples)))
         sums = torch.zeros(len(self.logged), device=learner.device)
-        for indices, batch in self.passes(lessons):
+        for indices, batch in self.passes(examples):
             if not indices:
                 learner.backward(learner(batch).float().sum() * 0)
                 continue
-            figures = self.figures(learner(batch), [lessons[index] for index in indices]).sum(0) / weight
+            figures = self.figures(learner(batch), [examples[index] for index in indices]).sum(0) / weight
             learner.backward(figures[0])
             sums += figures.detach()[: len(sums)]
         means = dict(zip(self.logged, ranks.sum(sums).tolist(), strict=True))
-        rate = pace.learning_rate_factor * self.settings.rate
+        rate = plan.learning_rate_factor * self.settings.rate
         updates = Updates(self.learners, {self.name: rate}, self.engine.loss_scale)
         updates.apply({f"{self.name}_loss": means["loss"]})
-        row = {"step": pace.step, **means, "grad_norm": updates.mean(f"{self.name}_grad_norm")}
+        row = {"step": plan.step, **means, "grad_norm": updates.mean(f"{self.name}_grad_norm")}
         row |= {"learning_rate": rate, "applied": updates.count > 0}
         return Step(row, [], StepNumbers(row, fault=updates.fault, overflow=updates.overflow))
 
-    def lessons_at(self, position: int) -> list[Own]:
+    def examples_at(self, position: int) -> list[Own]:
         """This rank's share of a step."""
         seed, places = self.config.seed, range(position, position + self.config.train.batch_size)
         return [
-            self.lesson(self.data.train[index_at(place, self.examples, seed)], Random(f"{seed} {place}"))
+            self.example(self.data.train[index_at(place, self.examples, seed)], Random(f"{seed} {place}"))
             for place in self.engine.ranks.share(places)
         ]
 
-    def passes(self, lessons: Sequence[Own]) -> Iterator[tuple[list[int], Batch]]:
-        """Each batch with the indices of its lessons. Those are empty for a pass made only to keep step."""
-        model, lengths = self.learner, [[len(span.tokens) for span in each.spans] for each in lessons]
+    def passes(self, examples: Sequence[Own]) -> Iterator[tuple[list[int], Batch]]:
+        """Each batch with the indices of its examples. Those are empty for a pass made only to keep step."""
+        model, lengths = self.learner, [[len(span.tokens) for span in each.spans] for each in examples]
         costs = [sum(own) if model.module.packed else len(own) * max(own) for own in lengths]
         groups = group(costs, model.micro_batch_tokens, model.module.packed)
         for indices in groups + [[]] * (model.in_step(len(groups)) - len(groups)):
-            spans = [span for index in indices for span in lessons[index].spans]
+            spans = [span for index in indices for span in examples[index].spans]
             yield indices, model.module.batch(spans, model.device)
 
     def measure(self, rows: Sequence[Prompt]) -> Tensor:
         """[rows, 1 + figures], on every rank: each row's weight, then its figures."""
-        lessons, found = [self.lesson(row) for row in self.engine.ranks.share(rows)], dict[int, list[float]]()
+        examples, found = (
+            [self.example(row) for row in self.engine.ranks.share(rows)],
+            dict[int, list[float]](),
+        )
         with self.learner.inference(many_passes=True):
-            for indices, batch in self.passes(lessons):
+            for indices, batch in self.passes(examples):
                 output = self.learner(batch)
                 if indices:
-                    figures = self.figures(output, [lessons[index] for index in indices])
+                    figures = self.figures(output, [examples[index] for index in indices])
                     found |= dict(zip(indices, figures.tolist(), strict=True))
-        own = [[lesson.weight, *found[index]] for index, lesson in enumerate(lessons)]
+        own = [[example.weight, *found[index]] for index, example in enumerate(examples)]
         return torch.tensor(self.engine.ranks.join(own), dtype=torch.float64)
 
-    def verdict(self, step: int, final: bool = False, hasty: bool = False) -> Verdict:
+    def verdict(self, step: int, look: Look = "probe") -> Verdict:
         """By rows that are trained on: their loss rises only through damage, and not by overfitting."""
         if name := self.learner.broken_weight():
             return Verdict.non_finite(step, f"weights in the {self.name}'s {name}")
@@ -188,22 +192,16 @@ class SupervisedTask(ABC, Generic[Own]):
         pairs = [pair for pair in zip(before, now, strict=True) if math.isfinite(pair[0])]
         if not pairs or not all(math.isfinite(loss) for _, loss in pairs):
             return Verdict.non_finite(step, "loss on the training rows")
-        rise = Figure.of([loss - start for start, loss in pairs])
+        rise = Estimate.of([loss - start for start, loss in pairs])
         if rise.mean - 2 * rise.error <= _RISE:
-            return Verdict([])
+            return Verdict()
         seen = (
             f"The loss on training rows lies {rise.mean:.3g} above the starting model's, so training is "
             f"damaging it. The learning rate is probably too high: lower {self.name}.learning_rate."
         )
         found = [Finding("loss_spike", step, seen)]
         is_waived = "loss_spike" in self.config.guards.warn_only
-        return Verdict([], warnings=found) if is_waived else Verdict(found, urgent=True)
-
-    def glance(self, step: int) -> bool:
-        return False
-
-    def mean_reward(self, verdict: Verdict) -> Figure | None:
-        return None
+        return Verdict(warnings=found) if is_waived else Verdict("damaged", found)
 
     def export(self, learner: str, folder: Path) -> None:
         export(self.learner, self.vocabulary, folder, self.engine.ranks)

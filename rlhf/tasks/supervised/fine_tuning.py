@@ -13,6 +13,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from rlhf.config import Config
 from rlhf.core.errors import InputError
+from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding
 from rlhf.data.answers import ANSWERS
 from rlhf.data.demonstrations import IGNORED, Demonstrator, is_answer, says_something
@@ -20,19 +21,18 @@ from rlhf.data.encoder import PromptEncoder, spelled
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
 from rlhf.engine.base import Engine
-from rlhf.guards.health import Figure
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
 from rlhf.loop.task import Evaluation
 from rlhf.models import files
 from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
 from rlhf.models.batch import Span, SpanModel
 from rlhf.models.loading import LoadOptions
 from rlhf.rollout.content import Vocabulary
-from rlhf.tasks.supervised.base import Lesson, SupervisedTask
+from rlhf.tasks.supervised.base import Example, SupervisedTask
 
 
 @dataclass(frozen=True)
-class Predictions(Lesson):
+class Predictions(Example):
     targets: list[int]
     """One for each position that is read."""
 
@@ -77,19 +77,19 @@ class FineTuning(SupervisedTask[Predictions]):
         make_trainable(module, self.settings)
         pin_long_rope(module, self._limit - 1)
 
-    def lesson(self, row: Prompt, chance: Random | None = None) -> Predictions:
+    def example(self, row: Prompt, chance: Random | None = None) -> Predictions:
         found, _ = self._demonstrator.of(row, row.columns[ANSWERS])
         targets = [target for each in found for target in each.targets]
         spans = [Span(each.tokens, len(each.tokens) - len(each.targets)) for each in found]
         return Predictions(spans, len(targets) - targets.count(IGNORED), targets)
 
-    def figures(self, output: Tensor, lessons: Sequence[Predictions]) -> Tensor:
+    def figures(self, output: Tensor, examples: Sequence[Predictions]) -> Tensor:
         """The loss; the probability of the end tokens; and their number."""
-        targets = torch.tensor([target for each in lessons for target in each.targets], device=output.device)
+        targets = torch.tensor([target for each in examples for target in each.targets], device=output.device)
         losses = torch.nn.functional.cross_entropy(output.float(), targets, reduction="none")
         is_end = torch.isin(targets, targets.new_tensor(list(self._demonstrator.end_ids))).float()
         by_token = torch.stack([losses, (-losses.detach()).exp() * is_end, is_end], dim=1)
-        return torch.stack([own.sum(0) for own in by_token.split([len(each.targets) for each in lessons])])
+        return torch.stack([own.sum(0) for own in by_token.split([len(each.targets) for each in examples])])
 
     def begin(self, stored: dict[str, Any] | None) -> list[Finding]:
         self._note("Measuring the starting model's perplexity")
@@ -102,7 +102,7 @@ class FineTuning(SupervisedTask[Predictions]):
         tokens, falls = measured[:, 0], self._before[:, 1] - measured[:, 1]
         fall = before["loss"] - after["loss"]
         # Rows are the independent draws, each with as much say as it has tokens.
-        gain = Figure(fall, Figure.of(((falls - fall * tokens) / tokens.mean()).tolist()).error)
+        gain = Estimate(fall, Estimate.of(((falls - fall * tokens) / tokens.mean()).tolist()).error)
         rows = f"{len(measured):,} {'held-out' if self.data.held_out else 'training'} rows"
         lines = [
             [label, format(before[key], style), format(after[key], style)]

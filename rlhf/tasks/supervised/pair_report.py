@@ -6,7 +6,7 @@ from statistics import StatisticsError, correlation, fmean
 from typing import Any, NamedTuple
 
 from rlhf.config.reward import JUNK_KINDS
-from rlhf.guards.health import Figure
+from rlhf.core.estimate import Estimate
 from rlhf.loop.task import Evaluation
 
 _Z = 1.96
@@ -24,7 +24,7 @@ class ScoredPair(NamedTuple):
 
 def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
     accuracy = fmean(_won(pair.chosen, pair.rejected) for pair in pairs)
-    gain = Figure(accuracy - 0.5, 0.5 / math.sqrt(len(pairs)))
+    gain = Estimate(accuracy - 0.5, 0.5 / math.sqrt(len(pairs)))
     junk = {
         kind: fmean(won)
         for kind in JUNK_KINDS

@@ -18,7 +18,7 @@ from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
 from rlhf.engine.base import Engine
-from rlhf.guards.verdict import Verdict
+from rlhf.guards.limits import Verdict
 from rlhf.loop.task import Evaluation
 from rlhf.models import value
 from rlhf.models.actor import make_trainable
@@ -28,12 +28,12 @@ from rlhf.models.loading import LoadOptions
 from rlhf.rewards.reader import Reader, remember_reading
 from rlhf.rewards.spoiling import RELATIVE, Spoiler
 from rlhf.rollout.content import Vocabulary
-from rlhf.tasks.supervised.base import Lesson, SupervisedTask
+from rlhf.tasks.supervised.base import Example, SupervisedTask
 from rlhf.tasks.supervised.pair_report import ScoredPair, evaluation_of
 
 
 class Contest(NamedTuple):
-    """Between two of a lesson's outputs."""
+    """Between two of an example's outputs."""
 
     winner: int
     loser: int
@@ -42,7 +42,7 @@ class Contest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contests(Lesson):
+class Contests(Example):
     contests: list[Contest]
     """The pair's own comes first."""
 
@@ -100,7 +100,7 @@ class Preferences(SupervisedTask[Contests]):
         for weight in head:  # LoRA has frozen them
             weight.requires_grad_(True)
 
-    def lesson(self, row: Prompt, chance: Random | None = None) -> Contests:
+    def example(self, row: Prompt, chance: Random | None = None) -> Contests:
         reward, sides, margin = self.config.reward, _sides(row), row.columns[ANSWERS].margin
         texts = self._real(row)
         contests = [Contest(0, 1, 1.0, reward.margin if margin is None else margin)]
@@ -123,11 +123,11 @@ class Preferences(SupervisedTask[Contests]):
             spans, 1, [c._replace(winner=outputs[c.winner], loser=outputs[c.loser]) for c in contests]
         )
 
-    def figures(self, output: Tensor, lessons: Sequence[Contests]) -> Tensor:
-        sizes = [sum(len(span.tokens) - span.first for span in lesson.spans) for lesson in lessons]
+    def figures(self, output: Tensor, examples: Sequence[Contests]) -> Tensor:
+        sizes = [sum(len(span.tokens) - span.first for span in example.spans) for example in examples]
         figures = []
-        for scores, lesson in zip(output[:, 0].float().split(sizes), lessons, strict=True):
-            winners, losers, weights, margins = map(list, zip(*lesson.contests, strict=True))
+        for scores, example in zip(output[:, 0].float().split(sizes), examples, strict=True):
+            winners, losers, weights, margins = map(list, zip(*example.contests, strict=True))
             leads = scores[winners] - scores[losers]
             losses = softplus(scores.new_tensor(margins) - leads)
             loss = (losses * scores.new_tensor(weights)).sum()

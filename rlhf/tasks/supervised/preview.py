@@ -63,7 +63,7 @@ def _supervised(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
     findings = task.begin(None) + task.verdict(0).findings
     start = time.perf_counter()
     with task.learner.inference():
-        for _, batch in task.passes(task.lessons_at(0)):
+        for _, batch in task.passes(task.examples_at(0)):
             task.learner(batch).sum().item()
     seconds = 3 * (time.perf_counter() - start)
     return checked | {"run_seconds": seconds * steps, "findings": [asdict(found) for found in findings]}

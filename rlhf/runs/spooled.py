@@ -16,7 +16,7 @@ from rlhf.runs.storage import writing
 _IN_MEMORY_BYTES = 2**26
 
 
-class Shelf(Mapping[str, Tensor]):
+class SpooledWeights(Mapping[str, Tensor]):
     """fp32 tensors in a file with no name, so that even a killed run leaves none behind."""
 
     def __init__(self, folder: Path) -> None:

@@ -10,20 +10,20 @@ import torch
 import rlhf
 from rlhf.engine.start import plain_engine
 from rlhf.loop.observer import Observer
-from rlhf.runs.shelf import Shelf
+from rlhf.runs.spooled import SpooledWeights
 from rlhf.tasks.train import assemble
 from tests.helpers import configure, trainer_for
 
 
 @pytest.fixture(autouse=True)
 def on_disk(monkeypatch):
-    monkeypatch.setattr("rlhf.runs.shelf._IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr("rlhf.runs.spooled._IN_MEMORY_BYTES", 100)
 
 
 def test_tensors_come_back_as_they_were_put_and_leave_no_file(tmp_path):
     torch.manual_seed(0)
     tensors = {"small": torch.randn(3), "turned": torch.randn(40, 7).T, "scalar": torch.randn(())}
-    shelf, expected = Shelf(tmp_path), {name: tensor.clone() for name, tensor in tensors.items()}
+    shelf, expected = SpooledWeights(tmp_path), {name: tensor.clone() for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         shelf.put(name, tensor)
         tensor.zero_()
@@ -38,7 +38,7 @@ def test_a_full_disk_is_named(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
     try:
         with pytest.raises(rlhf.InputError, match=f"Cannot write {tmp_path}.*--resume"):
-            Shelf(tmp_path).put("large", torch.zeros(300_000))
+            SpooledWeights(tmp_path).put("large", torch.zeros(300_000))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
