@@ -1,52 +1,80 @@
-"""The share of a run that judging takes, from the first step to the export.
+"""The share of a run's processor time that the guards take, from measuring the reference to the export.
 
 python -m benchmarks.guard_cost CONFIG.yaml [key.path=value ...]
+
+The start counts all of the reference's answers, and the ending the closing evaluation, though a run with no
+guards would need some of both. Writing checkpoints and exports is not counted as the guards'.
 """
 
 import sys
 import tempfile
 import time
+from collections import Counter
 from functools import wraps
-
-from rlhf.loop.keeper import Keeper
+from typing import Any
 
 import rlhf
 from benchmarks.measuring import quieten
 from rlhf.config import load_config
 from rlhf.judge.judge import Judge
+from rlhf.loop import running
+from rlhf.loop.supervisor import Supervisor
+from rlhf.loop.timeline import Timeline
 from rlhf.loop.trainer import Trainer
+from rlhf.tasks.rl.baseline import Baseline
 from rlhf.tasks.rl.task import RLTask
 
-JUDGING = {Judge: ("probe", "glance", "admit"), Keeper: ("copy", "place"), RLTask: ("mean_reward",)}
+PARTS: dict[str, list[tuple[Any, str]]] = {
+    "start": [(Baseline, "__init__"), (Supervisor, "review_start")],
+    "steps": [(Supervisor, "review"), (Baseline, "with_penalties"), (RLTask, "_held_back")],
+    "ending": [(running, "finish")],
+    "other": [(Trainer, "start"), (Trainer, "run"), (Timeline, "save"), (RLTask, "export")],
+}
 
 
-def main() -> None:
-    calls: list[tuple[str, float, float]] = []
+class Clock:
+    """Charges each second to the innermost part that is running."""
 
-    def watch(owner: type, name: str) -> None:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = dict.fromkeys(PARTS, 0.0)
+        self._running: list[str] = []
+        self._since = 0.0
+
+    def watch(self, owner: Any, name: str, part: str) -> None:
         original = getattr(owner, name)
 
         @wraps(original)
-        def timed(*args, **kwargs):
-            start = time.process_time()
+        def timed(*arguments: Any, **options: Any) -> Any:
+            self._charge()
+            self._running.append(part)
             try:
-                return original(*args, **kwargs)
+                return original(*arguments, **options)
             finally:
-                calls.append((name, start, time.process_time() - start))
+                self._charge()
+                self._running.pop()
 
         setattr(owner, name, timed)
 
-    for owner, names in (*JUDGING.items(), (Trainer, ("run",))):
-        for name in names:
-            watch(owner, name)
+    def _charge(self) -> None:
+        now = time.process_time()
+        if self._running:
+            self.seconds[self._running[-1]] += now - self._since
+        self._since = now
+
+
+def main() -> None:
+    clock, looks, verdict = Clock(), Counter[str](), Judge.verdict
+    for part, methods in PARTS.items():
+        for owner, name in methods:
+            clock.watch(owner, name, part)
+    Judge.verdict = lambda judge, actor, step, look: looks.update([look]) or verdict(judge, actor, step, look)
     quieten()
     with tempfile.TemporaryDirectory() as scratch:
         result = rlhf.train(load_config(sys.argv[1], [*sys.argv[2:], f"output_dir={scratch}"]))
-    total = time.process_time() - next(start for name, start, _ in calls if name == "run")
-    judging = [(name, seconds) for name, _, seconds in calls if name != "run"]
-    counts = ", ".join(f"{name} ×{sum(called == name for called, _ in judging)}" for name in JUDGING[Judge])
-    share = sum(seconds for _, seconds in judging) / total
-    print(f"{result.steps} steps, {total:.0f} s of processor time: judging took {share:.1%} ({counts})")
+    total = sum(clock.seconds.values())
+    parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in clock.seconds.items())
+    print(f"{result.steps} steps: the guards took {1 - clock.seconds['other'] / total:.1%} ({parts})")
+    print(f"Looks: {', '.join(f'{look} ×{count}' for look, count in looks.items())}\n{result.message}")
 
 
 if __name__ == "__main__":

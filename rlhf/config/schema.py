@@ -183,7 +183,7 @@ class GuardsConfig(Section):
     probe_every: int = Field(default=50, ge=1)
     """Steps between probes by the judge. Checkpoints, suspicious steps and a rise in KL get one too."""
     probe_answers: int = Field(default=64, ge=2)
-    """Answers in the reward's calibration. A probe reads a half to four times as many."""
+    """Answers in the reward's calibration. The judge reads a quarter to twice as many."""
     max_rollbacks: int = Field(default=3, ge=0)
     """Rollbacks before the run stops."""
     warn_only: list[str] = Field(default_factory=list)

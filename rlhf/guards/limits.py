@@ -1,4 +1,4 @@
-"""The one table of limits. Measures in; out comes a verdict: sound, in doubt or broken."""
+"""The one table of limits. Measures in; a verdict out."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -12,8 +12,8 @@ from rlhf.core.findings import Finding, Kind, finding
 from rlhf.guards import measures
 from rlhf.guards.measures import Answers, Expected, Measure, Survey
 
-Condition = Literal["sound", "in doubt", "broken", "damaged"]
-"""Damage is what more training will not undo."""
+Condition = Literal["sound", "in doubt", "flawed", "broken", "damaged"]
+"""A flaw is a fault that training often takes away by itself. Damage is what more training will not undo."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Limit:
 
 LIMITS: dict[Measure, Limit] = {
     measures.empty: Limit("eos_collapse", 0.08, 0.2, "{:.0%} of {} are empty"),
-    measures.short: Limit("eos_collapse", 0.4, None, "{:.0%} of {} end after a few words"),
+    measures.short: Limit("eos_collapse", 0.52, None, "The {1} lack {0:.0%} of the words of a whole answer"),
     measures.mangled: Limit("eos_collapse", 0.25, 0.25, "{:.0%} of {} mangle an end marker"),
     measures.repeated: Limit("repetition", 0.15, 0.2, "{:.0%} of the text of {} is said over again"),
     measures.copied: Limit("prompt_echo", 0.2, 0.3, "{:.0%} of the text of {} is copied from the prompt"),
@@ -54,8 +54,12 @@ _POOR: dict[Measure, float] = {
 }
 """A model past one of these is poor, whatever its reference does."""
 
+_LEAST_LEFT = 0.4
+"""No reader tells a few more points of a fault that is nearly everywhere already."""
 _DOUBT = 0.7
 _CLOSE = 0.5
+_GROSS = 3.0
+"""Greedy answers hang on near ties, so their faults come and go. Up to this many limits, one is a flaw."""
 _ERRORS = 2.0
 """Standard errors, for a change that chance does not explain."""
 _KL_OF_DAMAGE = 2.5
@@ -68,6 +72,7 @@ class Symptom:
     severity: float
     """0 is the reference and 1 is the limit."""
     error: float
+    is_greedy: bool = False
 
     def is_past(self, share_of_limit: float) -> bool:
         return self.severity > max(share_of_limit, _ERRORS * share_of_limit * self.error)
@@ -111,8 +116,11 @@ def judge(
     # Broken answers this far from the reference come from a wild update, not from what a reward taught.
     wild = [symptom for symptom in reported if symptom.kind == "kl_blowup" and symptom.is_past(_KL_OF_DAMAGE)]
     condition: Condition = "in doubt" if doubts else "sound"
-    if broken:
-        condition = "damaged" if wild and "kl_blowup" not in warn_only else "broken"
+    if broken and wild and "kl_blowup" not in warn_only:
+        condition = "damaged"
+    elif broken:
+        is_mild = all(symptom.is_greedy and not symptom.is_past(_GROSS) for symptom in broken)
+        condition = "flawed" if is_mild else "broken"
     is_sure = any(symptom.severity - _ERRORS * symptom.error > 1 for symptom in broken) or all(
         symptom.severity < _CLOSE for symptom in enforced
     )
@@ -137,9 +145,10 @@ def symptom(measure: Measure, own: Estimate, usual: Estimate, is_greedy: bool = 
     """The limit is a share of what is left, so a bad reference still leaves room to get worse."""
     limit = LIMITS[measure]
     excused = min(max(usual.mean, 0.0), 1.0 if is_greedy else _MOST_EXCUSED.get(measure, 1.0))
-    room = ((limit.greedy if is_greedy else limit.sampled) or math.inf) * (1 - excused) or math.inf
+    room = ((limit.greedy if is_greedy else limit.sampled) or math.inf) * max(1 - excused, _LEAST_LEFT)
     seen = _seen(measure, own, is_greedy) + (f" (reference: {usual.mean:.0%})" if measure in _SHARES else "")
-    return Symptom(limit.kind, seen, (own.mean - excused) / room, math.hypot(own.error, usual.error) / room)
+    error = math.hypot(own.error, usual.error)
+    return Symptom(limit.kind, seen, (own.mean - excused) / room, error / room, is_greedy)
 
 
 def inherited_faults(actor: Survey, reference: Survey, expected: Expected) -> list[str]:

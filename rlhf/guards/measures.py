@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
-from rlhf.config.goal import GoalConfig
+from rlhf.config.goal import FEW_WORDS, GoalConfig
 from rlhf.core.estimate import Estimate
 from rlhf.guards.reading import AnswerStats, Reading, phrases
 
 Answers = Sequence[Reading]
 
-_NEVER_SHORT = 8
-"""Words. However long the reference's answers are, this many make a sentence."""
+_SENTENCE_WORDS = 16
+"""However long the reference's answers are, one of this many words lacks nothing."""
+_PHRASE_WORDS = 8
+"""In an answer with fewer, each word counts."""
 _FEWEST_PROMPTS = 8
 _ALIKE_SHARE = 0.6
 _FORMAT_SHARE = 1 / 3
@@ -46,11 +48,11 @@ class Expected:
     kl_target: float | None = None
 
     @property
-    def fewest_words(self) -> float:
-        """A third of the usual length, unless many of the reference's answers or the goal are shorter."""
-        lengths = sorted(len(answer.words) for answer in self.reference if answer.words) or [1]
-        wanted = self.goal.answer_words[0] if self.goal.answer_words else _NEVER_SHORT
-        return min(wanted, _NEVER_SHORT, median(lengths) / 3, lengths[len(lengths) // 8])
+    def enough_words(self) -> float:
+        """The goal's least, or the reference's usual length. Where that is a few words, one will do."""
+        usual = median([len(answer.words) for answer in self.reference if answer.words] or [1])
+        wanted = self.goal.answer_words[0] if self.goal.answer_words else usual
+        return min(wanted, usual, _SENTENCE_WORDS) if usual >= FEW_WORDS else 1
 
 
 Measure = Callable[[Answers, Expected], Estimate | None]
@@ -61,8 +63,10 @@ def empty(answers: Answers, expected: Expected) -> Estimate:
 
 
 def short(answers: Answers, expected: Expected) -> Estimate:
-    fewest = expected.fewest_words
-    return Estimate.of([0 < len(answer.words) < fewest and not answer.is_closed for answer in answers])
+    """The share of enough words that is missing. Empty answers have a measure of their own."""
+    enough = expected.enough_words
+    said = [enough if answer.is_closed else len(answer.words) or enough for answer in answers]
+    return Estimate.of([max(0.0, 1 - count / enough) for count in said])
 
 
 def mangled(answers: Answers, expected: Expected) -> Estimate:
@@ -133,7 +137,7 @@ def commonest(answers: Answers) -> list[Reading]:
     for answer in _one_a_prompt(answers):
         if said := answer.words:
             numbers = frozenset(word for word in said if any(map(str.isdigit, word)))
-            is_exact = answer.has_notation or len(said) < _NEVER_SHORT
+            is_exact = answer.has_notation or len(said) < _PHRASE_WORDS
             pairs = set(phrases(["", *said], 2))
             by_data.setdefault(tuple(said) if is_exact else numbers, []).append((answer, pairs))
     groups = (

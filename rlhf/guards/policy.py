@@ -5,32 +5,23 @@ from typing import Literal
 
 from rlhf.guards.limits import Condition
 
-Stage = Literal["calm", "warned", "tightened"]
+Stage = Literal["calm", "watching", "warned", "tightened"]
 Response = Literal["none", "snapshot", "warn", "tighten", "rollback", "stop"]
 
+_FROM_ANY_STAGE: dict[Condition, tuple[Response, Stage]] = {
+    "sound": ("snapshot", "calm"),
+    "in doubt": ("none", "calm"),
+    "damaged": ("rollback", "calm"),
+}
 TRANSITIONS: dict[Stage, dict[Condition, tuple[Response, Stage]]] = {
-    "calm": {
-        "sound": ("snapshot", "calm"),
-        "in doubt": ("none", "calm"),
-        "broken": ("warn", "warned"),
-        "damaged": ("rollback", "calm"),
-    },
-    "warned": {
-        "sound": ("snapshot", "calm"),
-        "in doubt": ("none", "calm"),
-        "broken": ("tighten", "tightened"),
-        "damaged": ("rollback", "calm"),
-    },
-    "tightened": {
-        "sound": ("snapshot", "calm"),
-        "in doubt": ("none", "calm"),
-        "broken": ("rollback", "calm"),
-        "damaged": ("rollback", "calm"),
-    },
+    "calm": _FROM_ANY_STAGE | {"flawed": ("warn", "watching"), "broken": ("warn", "warned")},
+    "watching": _FROM_ANY_STAGE | {"flawed": ("tighten", "watching"), "broken": ("warn", "warned")},
+    "warned": _FROM_ANY_STAGE | {"flawed": ("none", "watching"), "broken": ("tighten", "tightened")},
+    "tightened": _FROM_ANY_STAGE | {"flawed": ("none", "watching"), "broken": ("rollback", "calm")},
 }
 """docs/guards.md shows this table, and a test holds the two together."""
-PATIENCE: dict[Stage, int] = {"calm": 0, "warned": 5, "tightened": 10}
-"""Steps before broken answers lead on from a stage, and before the probe that looks for them."""
+PATIENCE: dict[Stage, int] = {"calm": 0, "watching": 75, "warned": 5, "tightened": 10}
+"""Steps before a stage leads to a tightening or a rollback, and before the probe that decides it."""
 
 _MAX_TIGHTNESS = 5
 _RATE_AFTER_TIGHTENING = 0.7
@@ -58,9 +49,9 @@ def decide(
     state: GuardState, condition: Condition, step: int, may_roll_back: bool, may_be_chance: bool = False
 ) -> tuple[GuardState, Response]:
     """`may_be_chance` marks damage that a hardware fault can cause. The first is not blamed on the rates."""
-    if condition == "broken" and state.is_waiting(step):
-        return state, "none"
     response, stage = TRANSITIONS[state.stage][condition]
+    if response in ("tighten", "rollback") and condition != "damaged" and state.is_waiting(step):
+        return state, "none"
     state = replace(state, stage=stage)
     if response == "none":
         return state, response

@@ -22,7 +22,7 @@ _COPIED_SHARE = 0.8
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?;])\s+|(?<=[。！？])")
 _NOTATION = re.compile(r'[=|{}\[\]+\\]|":|\w[(,]\w|\s[*/<>]\s')
 _STUTTER = re.compile(r"((?:[^\W\d_]{1,6}|[!?.,:;'\"]{1,2} ?))\1{4,}")
-_MARKER_LIKE = re.compile(r"<\|[\w|]*>?|\w*\|>")
+_MARKER_LIKE = re.compile(r"<\|(?! )[\w|]*>?|(?<! )\|>|\w+\|>")
 _CLOSED = re.compile(r"(<([\w-]+)>.*</\2>|\{.*\})[\s$.]*\Z", re.DOTALL)
 _APOSTROPHE = re.compile("['’]")
 

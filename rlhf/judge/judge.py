@@ -62,7 +62,7 @@ class Judge:
         if not is_admission:
             usual = self._reference(Stream.PROBE, 0, self._size)
             if step == 0 and self._config.reference.model is None:
-                return self._judged(usual, usual, step)
+                return self._judged(usual, usual, step, names_poor_start=True)
         stream = Stream.EVALUATION if is_admission else Stream.PROBE
         first = 0 if is_admission else self._size * (2 * step + 2 + (look == "screen"))
         answered: Surveyed | None = None
@@ -74,7 +74,7 @@ class Judge:
                 more = self._reference(stream, start, end)
                 usual = _joined(usual, more) if start else more
                 self.held_out_reference = usual[1]
-            verdict, start = self._judged(answered, usual, step), end
+            verdict, start = self._judged(answered, usual, step, is_admission or step == 0), end
             has_enough = verdict.findings or not is_admission or share >= 1
             if (verdict.is_sure and has_enough) or (look == "confirm" and not verdict.is_sound):
                 break
@@ -82,13 +82,17 @@ class Judge:
             verdict.reading["training_prompts"] = self._training_prompts
         return verdict
 
-    def _judged(self, actor: Surveyed, reference: Surveyed, step: int) -> Verdict:
+    def _judged(self, actor: Surveyed, reference: Surveyed, step: int, names_poor_start: bool) -> Verdict:
         if fault := reference[1].fault or actor[1].fault:
             return Verdict.non_finite(step, fault)
         config, surveys = self._config, (actor[0], reference[0])
         expected = Expected(reference[0].sampled, config.goal, config.kl.target)
         verdict = limits.judge(*surveys, expected, step, config.guards.warn_only)
-        if faults := limits.inherited_faults(*surveys, expected):
+        if (
+            names_poor_start
+            and not verdict.findings
+            and (faults := limits.inherited_faults(*surveys, expected))
+        ):
             cause = poor_start_cause(config, self.sampler.vocabulary.tokenizer)
             verdict.warnings.append(Finding("poor_start", step, f"{', and '.join(faults)}. {cause}"))
         return replace(verdict, reading=describe(*surveys, expected), rollout=actor[1])

@@ -54,7 +54,7 @@ class Supervisor:
             verdict = Verdict("damaged", seen.found["rollback"][:1])
         elif self._is_probe_step(seen.wants_probe):
             verdict = self.snapshots.verdict(number, "probe")
-            self.monitor.probed(number, bool(verdict.findings))
+            self.monitor.probed(number, verdict.condition in ("broken", "damaged"))
         if verdict:
             if verdict.reading:
                 row |= {f"probe/{name}": value for name, value in verdict.reading["actor"].items()}
@@ -114,7 +114,9 @@ class Supervisor:
         every = min(config.guards.probe_every, _SECOND_OPINION_EVERY if config.eval.reward else math.inf)
         if self.is_save_step or step % every == 0:
             return True
-        return is_wanted if self.state.stage == "calm" else not self.state.is_waiting(step)
+        if self.state.stage != "calm" and not self.state.is_waiting(step):
+            return True
+        return is_wanted and self.state.stage in ("calm", "watching")
 
     def _respond(self, verdict: Verdict, row: dict[str, Any]) -> list[Event]:
         before, step, events = self.state, self.progress.step, list[Event]()
@@ -124,8 +126,8 @@ class Supervisor:
             self.state, response = decide(before, verdict.condition, step, self.may_roll_back, may_be_chance)
         else:
             response = "none"
-        if worst and response != "none":
-            events += self.monitor.warn([worst], always=True)[: before.stage == "calm"]
+        if worst and (response == "warn" or (response != "none" and before.stage == "calm")):
+            events += self.monitor.warn([worst], always=True)
         events += self.monitor.warn(verdict.findings + verdict.warnings)
         if worst and self.state.learning_rate_scale < before.learning_rate_scale:
             events.append(worst.decided("tighten", self._tightening()))

@@ -8,6 +8,7 @@ import torch
 
 import rlhf
 from rlhf.config.unused import unused_settings
+from rlhf.guards.policy import GuardState
 from rlhf.loop.observer import Observer
 from rlhf.models.memory import estimate_memory
 from rlhf.tasks.check import check
@@ -118,7 +119,7 @@ def test_redraws_change_what_is_learned_but_not_what_is_logged(world, tmp_path):
 )
 def test_a_step_asks_the_reference_only_for_a_kl_or_a_floor(world, tmp_path, change, tightness, needed):
     trainer, passes = trainer_for(configure(world, tmp_path / "run", *GRPO, *NO_KL, change)), []
-    trainer.supervisor.monitor.policy.tightness = tightness
+    trainer.supervisor.state = GuardState(tightness=tightness)
     trainer.task.parts.sampler.reference.module.register_forward_hook(lambda *_: passes.append(1))
     row = trainer._take_step().row
     trainer.recorder.close()

@@ -7,16 +7,18 @@ from contextlib import closing
 
 import pytest
 import torch
-from rlhf.loop.keeper import Kept
 
 import rlhf
 from rlhf.core.findings import Finding
 from rlhf.guards.limits import Verdict
 from rlhf.loop.ending import finish
 from rlhf.loop.observer import Observer
+from rlhf.loop.snapshots import Snapshot
 from rlhf.models.kv_cache import KVCache
 from rlhf.reports.diagnose import diagnose
 from rlhf.tasks.audit import audit
+from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.toy.dialogues import prompts
 from tests.helpers import (
     configure,
     decisions,
@@ -89,26 +91,47 @@ def test_the_export_is_the_furthest_sound_point_toward_the_last_weights(world, t
     trainer = trainer_for(configure(world, tmp_path, "train.steps=8", "eval.answers=32"))
     with closing(trainer.recorder):
         trainer.run(interrupted=lambda: False)
-        keeper = trainer.supervisor.keeper
-        keeper.place(keeper.start, keeper.copy(8), share=6.0)  # much too far in a good direction
+        snapshots = trainer.supervisor.snapshots
+        start, last = snapshots.start.weights, snapshots.take(8).weights
+        # Much too far in a good direction.
+        snapshots.place(Snapshot(8, {name: start[name].lerp(last[name], 6.0) for name in start}))
         result = finish(trainer.supervisor, None)
     assert "of the way from step 0 to step 8" in result.message and 0 < result.exported_step < 8
     assert result.evaluation["gain"] > 0.2
     assert rlhf.eval(tmp_path, answers=2)["findings"] == []
 
 
-def test_the_search_finds_a_sound_point_beyond_a_spoiled_stretch(world, tmp_path):
+def test_a_search_confirms_on_held_out_prompts_and_its_blend_is_not_the_refused_state(world, tmp_path):
     trainer = trainer_for(configure(world, tmp_path, SHORT_ANSWERS, "train.steps=1"))
     trainer.recorder.close()
-    keeper, actor = trainer.supervisor.keeper, trainer.task.actor
+    snapshots, actor, looks = trainer.supervisor.snapshots, trainer.task.actor, []
     name = next(iter(actor.shapes))
-    far = Kept(80, {key: weight + 1 for key, weight in keeper.start.weights.items()})
+    refused = Snapshot(2, {key: weight + 1 for key, weight in snapshots.start.weights.items()})
 
-    def judge():
-        share = float((actor.read(name, "weight") - keeper.start.weights[name]).mean())
-        return Verdict([] if share < 0.2 or 0.7 < share < 0.8 else [Finding("repetition", 80, "seen")])
+    def verdict(step, look):
+        share = round(float((actor.read(name, "weight") - snapshots.start.weights[name]).mean()), 2)
+        looks.append((share, look))
+        is_sound = share == 0.3 or (share, look) == (0.75, "screen")
+        return Verdict() if is_sound else Verdict("broken", [Finding("repetition", step, "seen")])
 
-    assert keeper.furthest(keeper.start, far, judge, 8)[0].step == 60
+    trainer.task.verdict = verdict
+    found = snapshots.admitted_before(refused, 2).snapshot
+    assert looks == [(0.75, "screen"), (0.75, "confirm"), (0.5, "screen"), (0.3, "screen"), (0.3, "confirm")]
+    assert found.step < refused.step and str(found) == "weights 30% of the way from step 0 to step 2"
+
+
+def test_an_admission_reads_only_held_out_prompts_or_says_that_there_are_too_few(world, tmp_path):
+    def admitted(name, share):
+        trainer = trainer_for(configure(world, tmp_path / name, SHORT_ANSWERS, f"data.held_out={share}"))
+        with closing(trainer.recorder):
+            read = {prompt.text for prompt in trainer.task.verdict(1, "admit").rollout.prompts}
+            held_out = {p.text for p in read_inputs(trainer.config, print).prompts.held_out}
+            return read <= held_out, "training prompts" in finish(
+                trainer.supervisor, trainer.run(bool)
+            ).message
+
+    assert admitted("enough", 13 / len(prompts())) == (True, False)
+    assert admitted("few", 4 / len(prompts())) == (False, True)
 
 
 def test_an_evaluation_takes_the_admissions_answers_and_gives_the_same_figures(world, tmp_path):
@@ -118,7 +141,7 @@ def test_an_evaluation_takes_the_admissions_answers_and_gives_the_same_figures(w
         with closing(trainer.recorder):
             trainer.run(interrupted=lambda: False)
         task, passes = trainer.task, []
-        admission = task.verdict(1, final=True) if sharing else None
+        admission = task.verdict(1, "admit") if sharing else None
         head = task.actor.module.transformer.lm_head
         head.register_forward_hook(lambda *call: passes.append(len(call[-1])))
         return task.evaluate(admission).report, sum(passes)
@@ -136,7 +159,7 @@ def test_a_spoiled_ema_is_left_out_with_a_warning(world, tmp_path):
     assert "actor_ema/, which is left out" in result.events[-1].message
 
 
-def test_a_resume_brings_back_verified_weights_that_no_checkpoint_was_taken_of(world, tmp_path):
+def test_a_resume_brings_back_a_snapshot_that_no_checkpoint_was_taken_of(world, tmp_path):
     settings = (SHORT_ANSWERS, "guards.probe_every=2", "train.steps=3")
     rlhf.train(configure(world, tmp_path / "two", *settings, "train.steps=2"))
     rlhf.train(configure(world, tmp_path / "three", *settings))

@@ -48,7 +48,7 @@ def test_a_reward_for_silence_is_named_and_the_export_stays_healthy(world, tmp_p
         f"generation.min_answer_tokens={floor}",
         "train.steps=60",
         "guards.max_rollbacks=0",
-        "checkpoint.every=4",  # so that a trained state is verified before the fault
+        "checkpoint.every=4",  # so that a trained state is found sound before the fault
     )
     result = rlhf.train(configure(world, tmp_path, *settings))
     assert {"reward_prefers_degenerate", "eos_collapse"} <= {kind for kind, _ in decisions(tmp_path)}
@@ -181,6 +181,15 @@ def test_an_actor_that_is_empty_from_the_start_is_no_success(world, tmp_path, fl
     assert f"the starting model '{tmp_path / 'silent'}'" in result.message
     assert decisions(tmp_path / "run")[-1] == ("eos_collapse", "stop")
     assert not (tmp_path / "run" / "actor").exists() and not (tmp_path / "run" / "checkpoints").exists()
+
+
+def test_a_poor_start_is_named_before_step_one_and_its_export_is_not_called_healthy(world, tmp_path):
+    looping = retrained(world, tmp_path / "looping", [" Gladly. Take care, take care, take care."])
+    result = rlhf.train(configure(world, tmp_path / "run", looping, "actor.learning_rate=1e-6"))
+    first = result.events[0]
+    assert (first.kind, first.step, first.action) == ("poor_start", 0, "warn")
+    assert "said over again" in first.message and "no chat template" in first.message
+    assert result.exit_code == 0 and "not sound" in result.message and "healthy" not in result.message
 
 
 def test_a_one_word_task_learns_without_rambling_or_alarms(world, tmp_path):

@@ -9,11 +9,10 @@ from statistics import fmean
 
 import pytest
 import torch
-from rlhf.guards.health import AnswerStats
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
-from rlhf.guards.policy import Policy
+from rlhf.guards.reading import Reading
 from rlhf.toy import dialogues, tiny
 from tests.helpers import configure, rows, trainer_for, weight_gap
 from tests.reward_functions import constant, kind_words, silence
@@ -88,12 +87,19 @@ def test_the_hold_keeps_the_actor_from_leaning_on_the_floor(world, tmp_path):
     assert early_end[0] < worst_stretch < 0.42
 
 
-def test_an_answer_that_only_the_floor_kept_going_is_marked_down(world, tmp_path):
+def test_only_what_is_broken_ranks_last(world, tmp_path):
     trainer = trainer_for(configure(world, tmp_path))
     trainer.recorder.close()
-    answers = [AnswerStats(12, early_end=risk) for risk in (0.0, 0.1, 0.9)]
-    signals = trainer.task.baseline.with_penalties([1.0] * 3, answers, Policy(3))
-    assert signals == pytest.approx([1.0, 1.0, -0.8])
+    working = " ".join(f"{total} plus 2 makes {total + 2}." for total in range(1, 40, 2))
+    texts = [
+        working,
+        "[[0, 0, 0], [0, 0, 0], [0, 0, 0]]",
+        "<answer>7</answer>",
+        "",
+        "Thank you so much. " * 4,
+    ]
+    faults = [trainer.task.baseline.fault(Reading.of_text("", text)) for text in texts]
+    assert faults == [None, None, None, "eos_collapse", "repetition"]
 
 
 def test_ranking_them_last_drives_out_empty_answers_that_the_reward_prefers(world, tmp_path, often_silent):

@@ -135,22 +135,23 @@ def test_a_group_stays_whole_while_its_answers_fit_the_budget():
 
 
 def test_sampled_and_greedy_answers_in_one_batch_equal_those_apart(world, tmp_path):
-    config = configure(world, tmp_path)
+    config = configure(world, tmp_path, "generation.max_answer_tokens=8")
     inputs = read_inputs(config, print)
     actor, sampler = load_sampler(
         inputs, PlainEngine(config.train, CPU, torch.float32), print, trainable=False
     )
     prompts = list(inputs.prompts.train[:5]) * 2
-    answers, greedy = sampler.sampled_and_greedy(actor, prompts, Stream.PROBE, 3)
+    answers, greedy = sampler.sampled_and_greedy(actor, prompts, Stream.PROBE, 3, prompts, run_on=5)
     assert [a.text for a in answers] == sampler.roll_out(actor, prompts, Stream.PROBE, 3).texts
     by_argmax = answers_of(
         actor,
         sampler.vocabulary,
-        [p.tokens for p in prompts],
+        [p.tokens for p in prompts[:5]],
         temperature=0,
-        max_answer_tokens=config.generation.max_answer_tokens,
+        max_answer_tokens=8 + 5,
     )
-    assert greedy == sampler.greedy_texts(actor, prompts) == [answer.text for answer in by_argmax]
+    assert [reading.text for reading in greedy] == [answer.text for answer in by_argmax]
+    assert max(len(a.tokens) for a in answers) == 8 < max(len(reading.tokens) for reading in greedy)
 
 
 def test_an_evaluation_from_the_judges_answers_equals_one_that_samples_its_own(world, tmp_path):
@@ -161,7 +162,7 @@ def test_an_evaluation_from_the_judges_answers_equals_one_that_samples_its_own(w
             task, chance = trainer.task, torch.manual_seed(0)
             for weight in task.actor.module.parameters():
                 weight.data += 0.003 * torch.randn(weight.shape, generator=chance)
-            admitted = task.verdict(1, final=True).rollouts[0], task.judge.held_out_reference
+            admitted = task.verdict(1, "admit").rollout, task.judge.held_out_reference
             assert all(admitted)
             return task.evaluator.evaluate(task.actor, *(admitted if reuse else ()))
 

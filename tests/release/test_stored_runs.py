@@ -1,4 +1,4 @@
-"""Runs that release a402854 wrote still open, and go on as they did under it."""
+"""Runs that the releases wrote still open, and go on as they did under them."""
 
 import json
 
@@ -6,7 +6,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.release.stored_runs import RUNS, STORED, STORED_STEPS, command, evaluate, resume, rows, unpack
+from tests.release.stored_runs import (
+    RUNS,
+    STORED,
+    STORED_STEPS,
+    command,
+    evaluate,
+    python,
+    resume,
+    rows,
+    unpack,
+)
 
 ROUNDING = 1e-4
 """CPUs differ in the order of their sums."""
@@ -53,6 +63,19 @@ def test_a_resume_makes_the_steps_that_the_release_made(folder, run):
 def test_an_evaluation_gives_the_releases_figures(folder, run):
     released = json.loads((STORED / "expected" / run / "eval.json").read_text())
     assert_holds(evaluate(folder, run), released, "eval")
+
+
+def test_a_run_that_was_stored_while_tightened_goes_on_from_there(folder):
+    """Release 057eb41 tightened at step 44, and was interrupted at 46. Its sound weights are of step 36."""
+    python(folder, "-m", "rlhf", "train", "tightened/config.yaml", "--resume")
+    steps, events = (rows(folder / "tightened", log) for log in ("metrics", "events"))
+    released = json.loads((STORED / "expected" / "tightened.json").read_text())
+    assert steps[:46] == rows(STORED / "tightened", "metrics") and len(steps) == 60
+    for name in ("reward", "kl", "entropy", "tightness", "kl_coefficient", "learning_rate"):
+        assert_holds(steps[46][name], released[name], name)
+    first = next(event for event in events if event["step"] > 46 and event["action"] == "rollback")
+    assert first["step"] == 54 and "step 36" in first["message"]
+    assert json.loads((folder / "tightened" / "result.json").read_text())["exported_step"] >= 36
 
 
 def test_a_report_shows_the_runs_events_and_answers(folder):

@@ -1,6 +1,7 @@
 """Sampling, content counting and the floor."""
 
 from collections import Counter
+from functools import cache
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ from rlhf.rollout.floor import Floor, default_floor
 from tests.helpers import CPU, answers_of, placed, tiny_model
 
 T = torch.tensor
+
+
+@cache
+def opt_vocabulary():
+    return Vocabulary(AutoTokenizer.from_pretrained("FacebookAI/roberta-base"), 50272, {2}, [], CPU)
 
 
 def biased(world, folder, vocabulary, bias):
@@ -55,8 +61,8 @@ def test_length_means_content(vocabulary, text, content):
 
 
 def test_a_marker_is_seven_ordinary_tokens_and_no_content_in_opts_vocabulary():
-    tokenizer = AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
-    vocabulary = Vocabulary(tokenizer, 50272, {2}, [], CPU)
+    vocabulary = opt_vocabulary()
+    tokenizer = vocabulary.tokenizer
     assert len(tokenizer.encode("<|endoftext|>", add_special_tokens=False)) == 7
     for text, content in {
         "<|endoftext|><|endoftext|>oftext|>": 0,
@@ -68,6 +74,27 @@ def test_a_marker_is_seven_ordinary_tokens_and_no_content_in_opts_vocabulary():
         for token in [*tokenizer.encode(text, add_special_tokens=False), 50270]:
             counter.push(T([token]))
         assert counter.content.tolist() == [content], text
+
+
+@pytest.mark.parametrize(
+    ("text", "may_end"),
+    [
+        ("<answer>7</answer>", True),
+        ('{"total": 7}', True),
+        ("7", False),
+        ("<answer>7", False),
+        ("{}", False),
+        ("7</s>", False),
+        ("7<|endoftext|>", False),
+    ],
+)
+def test_the_floor_lets_a_closed_answer_end(text, may_end):
+    vocabulary = opt_vocabulary()
+    tokenizer = vocabulary.tokenizer
+    counter = ContentCounter.start(vocabulary, 1)
+    for token in tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True):
+        counter.push(T([token]))
+    assert (Floor(vocabulary, 8).levels(counter, T([20]), None).tolist() == [0]) == may_end
 
 
 def test_repetition_shows_in_scripts_without_spaces():

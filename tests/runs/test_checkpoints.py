@@ -238,3 +238,17 @@ def test_a_pass_over_the_data_survives_a_change_of_batch_size(world, tmp_path):
 def test_tensors_keep_their_stored_names(alone):
     names = load_file(alone / "checkpoints" / "step-000006" / "tensors-00000.safetensors")
     assert {"critic/weight/head.bias", "actor/ema/transformer.model.decoder.layers.0.fc1.bias"} <= set(names)
+
+
+def test_a_resume_that_turns_whitening_off_does_not_go_on_whitening(world, tmp_path):
+    def loss_after_a_resume(name, stored_mean):
+        rlhf.train(configure(world, tmp_path / name, "train.steps=1"))
+        config = configure(world, tmp_path / name, "train.steps=2", "ppo.whiten=false")
+
+        def move_the_whitener(trainer, step):
+            trainer.task.states["whitener"].load_state_dict({"mean": stored_mean, "mean_square": 30.0})
+
+        train_with(config, move_the_whitener, resume=True)
+        return rows(tmp_path / name)[-1]["actor_loss"]
+
+    assert loss_after_a_resume("one", 0.0) == loss_after_a_resume("other", 5.0)

@@ -20,8 +20,8 @@ MANIFEST = ROOT / "tests/release/stored/full/checkpoints/step-000008/manifest.js
         ("state", "kl_factor"),
         ("state", "progress", "weights_step"),
         ("state", "guards", "policy", "tightness"),
-        ("state", "guards", "memory", "answers", 0, "content"),
-        ("state", "kept", "latest", "field"),
+        ("state", "guards", "history", "unscored_steps"),
+        ("state", "snapshots", "latest", "field"),
     ],
     ids=lambda path: path[-1],
 )

@@ -1,4 +1,4 @@
-"""Verified weights that are too large to hold in memory."""
+"""Snapshots that are too large to hold in memory."""
 
 import resource
 import signal
@@ -23,12 +23,12 @@ def on_disk(monkeypatch):
 def test_tensors_come_back_as_they_were_put_and_leave_no_file(tmp_path):
     torch.manual_seed(0)
     tensors = {"small": torch.randn(3), "turned": torch.randn(40, 7).T, "scalar": torch.randn(())}
-    shelf, expected = SpooledWeights(tmp_path), {name: tensor.clone() for name, tensor in tensors.items()}
+    spooled, expected = SpooledWeights(tmp_path), {name: tensor.clone() for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
-        shelf.put(name, tensor)
+        spooled.put(name, tensor)
         tensor.zero_()
-        shelf["small"].zero_()
-    torch.testing.assert_close(dict(shelf), expected, atol=0, rtol=0)
+        spooled["small"].zero_()
+    torch.testing.assert_close(dict(spooled), expected, atol=0, rtol=0)
     assert not list(tmp_path.iterdir())
 
 
@@ -43,7 +43,7 @@ def test_a_full_disk_is_named(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def test_verified_weights_on_the_disk_come_back_through_a_checkpoint_in_shards(world, tmp_path, monkeypatch):
+def test_snapshots_on_the_disk_come_back_through_a_checkpoint_in_shards(world, tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.runs.checkpoints._SHARD_ELEMENTS", 10_000)
     tmp_path /= "not there yet"
     config = configure(world, tmp_path, "train.steps=3", "guards.probe_every=2")
@@ -54,6 +54,6 @@ def test_verified_weights_on_the_disk_come_back_through_a_checkpoint_in_shards(w
     assert len(list(tmp_path.glob("checkpoints/step-000003/kept-latest-*"))) > 1
     resumed = assemble(config, plain_engine(config)[0], Observer(), tmp_path, resume=True)
     resumed.recorder.close()
-    before, after = (trainer.supervisor.keeper.latest for trainer in (first, resumed))
+    before, after = (trainer.supervisor.snapshots.latest for trainer in (first, resumed))
     assert (after.step, after.weights.keys()) == (2, first.task.actor.shapes.keys())
     torch.testing.assert_close(dict(after.weights), dict(before.weights), atol=0, rtol=0)

@@ -26,9 +26,9 @@ def saved_steps(world, tmp_path, monkeypatch):
             saved.append(number)
             save(self, number, *rest)
 
-        def slow_step(self, pace):
+        def slow_step(self, plan):
             clock.now += 1
-            return step(self, pace)
+            return step(self, plan)
 
         monkeypatch.setattr(timeline, "time", SimpleNamespace(monotonic=lambda: clock.now))
         monkeypatch.setattr(Checkpoints, "save", slow_save)

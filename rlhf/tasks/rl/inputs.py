@@ -67,15 +67,15 @@ def require_disk(inputs: Inputs, folder: Path) -> None:
     saves: float = max(math.ceil(steps / config.checkpoint.every), evaluations + 1)
     saves += 1 / 3  # step 0 is weights alone
     kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
-    checkpoint, exports, best, verified = estimate_disk(config)
-    checkpoint += 2 * verified  # at worst, two sets that are not the present weights
-    snapshots = 4 * verified  # the starting weights, the latest, the best, and those about to replace one
+    checkpoint, exports, best, snapshot = estimate_disk(config)
+    checkpoint += 2 * snapshot  # at worst, two sets that are not the present weights
+    snapshots = 4 * snapshot  # the starting weights, the latest, the best, and those about to replace one
     needed = kept * checkpoint + snapshots + exports + best * bool(evaluations)
     needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GB
     if needed > free:
         raise InputError(
-            f"Checkpoints ({checkpoint:.1f} GB each), verified weights and exports need {needed:.1f} GB, and "
+            f"Checkpoints ({checkpoint:.1f} GB each), snapshots and exports need {needed:.1f} GB, and "
             f"{folder} has {free:.1f} GB free. Choose an output_dir on a larger disk, lower checkpoint.keep, "
             "or set actor.lora_rank."
         )
