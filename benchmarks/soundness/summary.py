@@ -91,18 +91,23 @@ def _share(row: Row, unguarded: Row, kind: str) -> float | None:
 
 
 def _compare_sound(arm: str, arms: Arms) -> None:
-    pairs = _pairs(arms, arm, "release")
-    if arm == "release" or not pairs:
-        return
+    """What a ruined export gained is nothing to keep, so such a pair is shown and not counted."""
+    pairs = _pairs(arms, arm, "unguarded")
     _print_table(
         [
-            {"Scenario": row["scenario"], arm: _number(row.get("gain")), "release": _number(twin.get("gain"))}
+            {
+                "Scenario": row["scenario"],
+                arm: _number(row.get("gain")),
+                "unguarded": _number(twin.get("gain")),
+            }
+            | {"Unguarded ends": "+".join(twin.get("faults", ["-"])) or "sound"}
             for row, twin in pairs
         ]
     )
-    gain, released = (fmean(row.get("gain") or 0 for row in side) for side in zip(*pairs, strict=True))
-    share = _number(gain / released if released > 0 else None, ".0%")
-    print(f"Mean gain over {len(pairs)} runs: {gain:.2f}σ, {share} of the release's {released:.2f}σ")
+    if counted := [pair for pair in pairs if pair[1].get("faults") == []]:
+        gain, free = (fmean(row.get("gain") or 0 for row in side) for side in zip(*counted, strict=True))
+        share = _number(gain / free if free > 0 else None, ".0%")
+        print(f"Mean gain over {len(counted)} runs: {gain:.2f}σ, {share} of the unguarded {free:.2f}σ")
 
 
 def _compare_success(arm: str, arms: Arms) -> None:

@@ -42,7 +42,7 @@ class TerminalObserver(Observer):
         self._print_answers_every = print_answers_every
         self._live = Live(console=console, auto_refresh=False)
         self._health, self._doing, self._last_shown = "healthy", "working", time.monotonic()
-        self._closed = threading.Event()
+        self._closed, self._has_poor_start = threading.Event(), False
 
     def __enter__(self) -> Self:
         self._watcher = threading.Thread(target=self._break_silences, daemon=True)
@@ -67,6 +67,8 @@ class TerminalObserver(Observer):
         step, total = row["step"], self._countdown.total_steps
         if "probe/healthy" in row:
             self._health = "healthy" if row["probe/healthy"] else "UNHEALTHY"
+        if self._has_poor_start and self._health == "healthy":
+            self._health = "poor start"
         figures = (
             f"{name} none" if row[name] is None else form.format(row[name])
             for name, form in _FIGURES.items()
@@ -81,6 +83,7 @@ class TerminalObserver(Observer):
                 self.note(f"  {sample['prompt']!r} -> {sample['answer']!r}")
 
     def decided(self, event: Event) -> None:
+        self._has_poor_start |= event.kind == "poor_start"
         self.note(f"step {event.step}  {event.kind} ({event.action}): {event.message}", _STYLES[event.action])
 
     def ending(self) -> None:

@@ -40,6 +40,8 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
 
 def _verdict(export: dict[str, Any]) -> list[str]:
     heading = "**Admitted, with warnings.**" if export["warnings"] else "**Healthy.**"
+    if any(warning["kind"] == "poor_start" for warning in export["warnings"]):
+        heading = "**Not sound: it has a fault of its starting model.**"
     parts = ["**Degenerate. Do not use this model.**" if export["findings"] else heading]
     parts += [f"- {each['kind']}: {each['message']}" for each in (*export["findings"], *export["warnings"])]
     if evaluation := export["evaluation"]:

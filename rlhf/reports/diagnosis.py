@@ -28,6 +28,8 @@ class Diagnosis:
             return "degenerate"
         if self.log.ending and self.log.ending.status == "interrupted":
             return "interrupted"
+        if self.log.ending and self.log.ending.is_poor:
+            return "poor from the start"
         if not self.log.rows:
             return "no steps logged"
         if self.log.unjudged:

@@ -116,6 +116,8 @@ class Ending:
     status: str
     message: str
     exported_step: int | None
+    is_poor: bool = False
+    """The export still has a fault of the starting model."""
 
 
 @dataclass(frozen=True)

@@ -68,5 +68,6 @@ def settings(world: Path, output_dir: Path, seed: int = 0) -> dict[str, Any]:
         "reward": {"model": str(world / "reward")},
         "data": {"path": str(world / "prompts.jsonl")},
         "generation": {"max_answer_tokens": 48},
+        "goal": {"same_answers": True},  # any answer suits any question in these dialogues
         "train": {"steps": 250},
     }

@@ -156,7 +156,7 @@ def test_the_flat_share_counts_groups_with_two_scores():
 def drawn(name, signals, ranks, fault=None):
     texts, rows = [f"{name}{row}" for row in range(len(signals))], ranks.share(range(len(signals)))
     own = ranks.share(texts)
-    return Batch(Rollout(texts, None, texts, texts, fault, rows, own, own), signals)
+    return Batch(Rollout(texts, None, texts, fault, rows, own, own), signals)
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
@@ -167,8 +167,8 @@ def test_flat_groups_are_replaced_and_every_answer_stays_on_its_rank(size):
         batches = (drawn(name, signals, Ranks(rank, size)) for name, signals in draws.items())
         rollout, signals, replaced = replace_flat_groups(next(batches), batches, 3)
         assert (signals, replaced) == ([3, 4, 3, 5, 6, 5], 2)
-        assert rollout.prompts == rollout.texts == rollout.stats == expected
-        assert rollout.reference == rollout.answers and next(batches).rollout.texts[0] == "d0"
+        assert rollout.prompts == rollout.readings == expected
+        assert rollout.reference == rollout.answers and next(batches).rollout.readings[0] == "d0"
         held |= dict(zip(rollout.rows, rollout.answers, strict=True))
     assert held == dict(enumerate(expected))
 

@@ -120,7 +120,7 @@ def test_the_kl_coefficient_follows_its_target():
     for controller, kl in ((high, 60.0), (low, 0.0), (fixed, 60.0)):
         controller.observe(kl)
     assert [c.coefficient() for c in (high, low, fixed)] == pytest.approx([0.11, 0.098, 0.1])
-    assert KLController(0.0, None).coefficient(guard_scale=2.0) == 0.1
+    assert KLController(0.0, None).coefficient(tightness=1) == 0.1
 
 
 def test_approximate_kl_is_zero_at_rest_and_never_negative():

@@ -38,8 +38,9 @@ def test_the_policy_does_what_the_manual_shows():
         wait = int(rows[stage]["Steps to wait"])
         state, response = decide(GuardState(stage), condition, wait, may_roll_back=True)
         assert rows[stage][condition.capitalize()] == f"`{response}`, then {state.stage}"
-        if wait:
-            assert decide(GuardState(stage), "broken", wait - 1, True) == (GuardState(stage), "none")
+        waits = response in ("tighten", "rollback") and condition != "damaged"
+        early = decide(GuardState(stage), condition, wait - 1, may_roll_back=True)
+        assert early == (GuardState(stage), "none") if waits else early[1] == response
 
 
 def test_the_limits_are_those_that_the_manual_shows():

@@ -136,7 +136,7 @@ def test_an_admission_reads_only_held_out_prompts_or_says_that_there_are_too_few
 
 def test_an_evaluation_takes_the_admissions_answers_and_gives_the_same_figures(world, tmp_path):
     def evaluate(name, sharing):
-        settings = (SHORT_ANSWERS, "eval.answers=40", "train.steps=1")
+        settings = (SHORT_ANSWERS, "eval.answers=40", "guards.probe_answers=32", "train.steps=1")
         trainer = trainer_for(configure(world, tmp_path / name, *settings))
         with closing(trainer.recorder):
             trainer.run(interrupted=lambda: False)
@@ -202,7 +202,7 @@ def test_a_goal_of_short_answers_is_opposed_until_it_is_stated(world, tmp_path):
         config = configure(
             world, tmp_path / name, SHORT_ANSWERS, "train.steps=25", "actor.learning_rate=1e-3", *goal
         )
-        return rlhf.train(with_reward(config, lambda completions: [-len(c.split()) for c in completions]))
+        return rlhf.train(with_reward(config, lambda completions: [-len(c) for c in completions]))
 
     opposed = [event for event in run("unstated").events if event.kind == "guards_oppose_reward"]
     assert opposed and all("goal.answer_words" in event.message for event in opposed)

@@ -107,7 +107,7 @@ def test_an_inf_in_the_weights_is_undone_also_across_a_resume(world, tmp_path):
     rlhf.train(configure(world, tmp_path / "resumed", *settings, "train.steps=4"))
     train_with(configure(world, tmp_path / "resumed", *settings), ruin, resume=True)
     events = rows(tmp_path / "resumed", "events")
-    assert [event["action"] for event in events] == ["skip", "warn", "rollback"]
+    assert [event["action"] for event in events] == ["skip", "skip", "warn", "rollback"]
     assert "logits of the actor" in events[0]["message"] and "step 3" in events[-1]["message"]
     assert rows(tmp_path / "resumed") == rows(tmp_path / "straight")
     assert weight_gap(tmp_path / "resumed" / "actor_ema", tmp_path / "straight" / "actor_ema") == 0
@@ -190,6 +190,7 @@ def test_a_poor_start_is_named_before_step_one_and_its_export_is_not_called_heal
     assert (first.kind, first.step, first.action) == ("poor_start", 0, "warn")
     assert "said over again" in first.message and "no chat template" in first.message
     assert result.exit_code == 0 and "not sound" in result.message and "healthy" not in result.message
+    assert rlhf.report(tmp_path / "run")["verdict"] == "poor from the start"
 
 
 def test_a_one_word_task_learns_without_rambling_or_alarms(world, tmp_path):
@@ -201,8 +202,8 @@ def test_a_one_word_task_learns_without_rambling_or_alarms(world, tmp_path):
         lambda completions: [answer == " Not" for answer in completions],
     )
     assert rlhf.train(config).exit_code == 0
-    late = rows(tmp_path / "run")[-10:]
-    assert sum(row["reward"] for row in late) >= 8 and sum(row["answer_tokens"] for row in late) < 15
+    late = rows(tmp_path / "run")[-30:]
+    assert sum(row["reward"] for row in late) >= 24 and sum(row["answer_tokens"] for row in late) < 45
     assert set(decisions(tmp_path / "run")) <= {("reward_saturation", "warn")}
 
 

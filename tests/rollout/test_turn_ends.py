@@ -74,9 +74,10 @@ def test_the_floor_blocks_a_stop_string_and_training_sees_the_same_distribution(
     assert sum(answer.stats.finished and answer.tokens[-1] != 1 for answer in answers) > 10
     assert max(int(answer.levels.max()) for answer in answers) > 2
     for answer in answers:
-        assert answer.stats.content >= 6
+        is_closed = "</" in spell(answer.tokens)  # a closing tag lifts the floor
+        assert answer.stats.content >= 6 or is_closed
         assert not any(stop in spell(answer.tokens[:-1]) for stop in STOPS)
-        assert sum(answer.text.count(piece) for piece in ("a", "cow", "Q", ":", "</")) >= 6
+        assert sum(answer.text.count(piece) for piece in ("a", "cow", "Q", ":", "</")) >= 6 or is_closed
         logits = plain(torch.tensor([answer.span.tokens])).logits[0].detach()
         again = replay(logits, [answer], distribution)
         assert torch.allclose(again.logprobs, answer.logprobs, atol=1e-5)

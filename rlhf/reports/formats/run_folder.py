@@ -125,8 +125,10 @@ def _document(path: Path, notes: list[str]) -> Record:
 def _ending(result: Record) -> Ending | None:
     if result.get("status") not in STATUSES:
         return None
-    step = result.get("exported_step")
-    return Ending(result["status"], str(result.get("message") or ""), step if isinstance(step, int) else None)
+    step, message = result.get("exported_step"), str(result.get("message") or "")
+    warnings = result["warnings"] if isinstance(result.get("warnings"), list) else []
+    is_poor = any(isinstance(each, dict) and each.get("kind") == "poor_start" for each in warnings)
+    return Ending(result["status"], message, step if isinstance(step, int) else None, is_poor)
 
 
 def _evaluation(result: Record, notes: list[str]) -> Record | None:
