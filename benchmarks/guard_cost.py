@@ -3,7 +3,8 @@
 python -m benchmarks.guard_cost CONFIG.yaml [key.path=value ...]
 
 The start counts all of the reference's answers, and the ending the closing evaluation, though a run with no
-guards would need some of both. Writing checkpoints and exports is not counted as the guards'.
+guards would need some of both. Writing checkpoints, exports and the report is not counted as the guards',
+but is in the whole ending's time.
 """
 
 import sys
@@ -18,6 +19,7 @@ from benchmarks.measuring import quieten
 from rlhf.config import load_config
 from rlhf.judge.judge import Judge
 from rlhf.loop import running
+from rlhf.loop.recorder import Recorder
 from rlhf.loop.supervisor import Supervisor
 from rlhf.loop.timeline import Timeline
 from rlhf.loop.trainer import Trainer
@@ -28,7 +30,8 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "start": [(Baseline, "__init__"), (Supervisor, "review_start")],
     "steps": [(Supervisor, "review"), (Baseline, "with_penalties"), (RLTask, "_held_back")],
     "ending": [(running, "finish")],
-    "other": [(Trainer, "start"), (Trainer, "run"), (Timeline, "save"), (RLTask, "export")],
+    "writing": [(Timeline, "save"), (RLTask, "export"), (Recorder, "ending")],
+    "training": [(Trainer, "start"), (Trainer, "run")],
 }
 
 
@@ -37,6 +40,7 @@ class Clock:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = dict.fromkeys(PARTS, 0.0)
+        self.whole_ending = 0.0
         self._running: list[str] = []
         self._since = 0.0
 
@@ -59,6 +63,7 @@ class Clock:
         now = time.process_time()
         if self._running:
             self.seconds[self._running[-1]] += now - self._since
+        self.whole_ending += (now - self._since) * ("ending" in self._running)
         self._since = now
 
 
@@ -71,9 +76,10 @@ def main() -> None:
     quieten()
     with tempfile.TemporaryDirectory() as scratch:
         result = rlhf.train(load_config(sys.argv[1], [*sys.argv[2:], f"output_dir={scratch}"]))
-    total = sum(clock.seconds.values())
+    share = sum(clock.seconds[part] for part in ("start", "steps", "ending")) / sum(clock.seconds.values())
     parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in clock.seconds.items())
-    print(f"{result.steps} steps: the guards took {1 - clock.seconds['other'] / total:.1%} ({parts})")
+    print(f"{result.steps} steps: the guards took {share:.1%} ({parts})")
+    print(f"The whole ending took {clock.whole_ending:.1f} s")
     print(f"Looks: {', '.join(f'{look} ×{count}' for look, count in looks.items())}\n{result.message}")
 
 

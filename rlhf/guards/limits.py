@@ -59,7 +59,7 @@ _LEAST_LEFT = 0.4
 _DOUBT = 0.7
 _CLOSE = 0.5
 _GROSS = 3.0
-"""Greedy answers hang on near ties, so their faults come and go. Up to this many limits, one is a flaw."""
+"""Greedy answers hang on near ties, so their faults come and go. This many limits of silence do not."""
 _ERRORS = 2.0
 """Standard errors, for a change that chance does not explain."""
 _KL_OF_DAMAGE = 2.5
@@ -119,8 +119,8 @@ def judge(
     if broken and wild and "kl_blowup" not in warn_only:
         condition = "damaged"
     elif broken:
-        is_mild = all(symptom.is_greedy and not symptom.is_past(_GROSS) for symptom in broken)
-        condition = "flawed" if is_mild else "broken"
+        is_silent = any(symptom.kind == "eos_collapse" and symptom.is_past(_GROSS) for symptom in broken)
+        condition = "flawed" if all(symptom.is_greedy for symptom in broken) and not is_silent else "broken"
     is_sure = any(symptom.severity - _ERRORS * symptom.error > 1 for symptom in broken) or all(
         symptom.severity < _CLOSE for symptom in enforced
     )
@@ -147,7 +147,8 @@ def symptom(measure: Measure, own: Estimate, usual: Estimate, is_greedy: bool = 
     excused = min(max(usual.mean, 0.0), 1.0 if is_greedy else _MOST_EXCUSED.get(measure, 1.0))
     room = ((limit.greedy if is_greedy else limit.sampled) or math.inf) * max(1 - excused, _LEAST_LEFT)
     seen = _seen(measure, own, is_greedy) + (f" (reference: {usual.mean:.0%})" if measure in _SHARES else "")
-    error = math.hypot(own.error, usual.error)
+    # A lone prompt's greedy answer is no sample: it is all that there is.
+    error = 0.0 if is_greedy and own.count == 1 else math.hypot(own.error, usual.error)
     return Symptom(limit.kind, seen, (own.mean - excused) / room, error / room, is_greedy)
 
 

@@ -131,7 +131,7 @@ def relevance(answers: Answers) -> Estimate | None:
 def commonest(answers: Answers) -> list[Reading]:
     """The largest group of answers to different prompts that are much like one of them.
 
-    Answers that differ in a number, or anywhere in notation, say different things.
+    Answers that differ in a number, anywhere in notation, or only in a closing label say different things.
     """
     by_data: dict[object, list[tuple[Reading, set[tuple[str, ...]]]]] = {}
     for answer in _one_a_prompt(answers):
@@ -144,10 +144,11 @@ def commonest(answers: Answers) -> list[Reading]:
         [
             answer
             for answer, pairs in alike
-            if 2 * len(pairs & centre) >= _ALIKE_SHARE * (len(pairs) + len(centre))
+            if 2 * len(pairs & centre_pairs) >= _ALIKE_SHARE * (len(pairs) + len(centre_pairs))
+            and (answer.words[-1] == centre.words[-1] or answer.words[:-1] != centre.words[:-1])
         ]
         for alike in by_data.values()
-        for _, centre in alike
+        for centre, centre_pairs in alike
     )
     return max(groups, key=len, default=[])
 

@@ -52,11 +52,11 @@ def decide(
     response, stage = TRANSITIONS[state.stage][condition]
     if response in ("tighten", "rollback") and condition != "damaged" and state.is_waiting(step):
         return state, "none"
+    if response == "tighten" and state.tightness == _MAX_TIGHTNESS:
+        response, stage = "rollback", "calm"
     state = replace(state, stage=stage)
-    if response == "none":
-        return state, response
-    if response == "snapshot":
-        return _loosened(state, step), response
+    if response in ("none", "snapshot"):
+        return _loosened(state, step) if stage == "calm" else state, response
     state = replace(state, since=step)
     if response == "tighten":
         return _tightened(state, _RATE_AFTER_TIGHTENING), response

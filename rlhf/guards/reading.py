@@ -5,25 +5,34 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import groupby
+from operator import eq
+from typing import Any, Literal
 
 from rlhf.core.words import COMMON_END_MARKERS, is_unspaced, without_markup, words
 
 Repeats = Sequence[tuple[int, float]]
 """A phrase of so many words is a repeat if it was said within so many words before."""
+Form = Literal["prose", "step", "data"]
+"""Data is regular by nature: notation, the lines of a listing, and sentences with new numbers. A step takes
+up a new word of the prompt, or concludes from one that did, and may be worded like the steps before it."""
 _VERBATIM: Repeats = [(8, math.inf)]
 _CIRCLING: Repeats = [(1, 2), (2, 32), *_VERBATIM]
 """Short phrases come again by chance in any long text, so they count only within a window."""
 _LOOPING: Repeats = [(4, 32), *_VERBATIM]
+_LONGEST_UNIT, _UNITS_OF_A_LOOP, _SHORTEST_LOOP = 16, 4, 12
+"""In words. A unit said this often back to back is a loop wherever it stands."""
+_FEWEST_PARTS = 3
+"""Lines that make a listing, or steps that make a working."""
 _COPIED_PHRASE = 3
 _COPIED_SHARE = 0.8
-"""Of a sentence. A reply may take up the question's words, as long as it adds to them."""
+"""Of a sentence, or of a working. A reply may take up the question's words, as long as it adds to them."""
 
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?;])\s+|(?<=[。！？])")
 _NOTATION = re.compile(r'[=|{}\[\]+\\]|":|\w[(,]\w|\s[*/<>]\s')
 _STUTTER = re.compile(r"((?:[^\W\d_]{1,6}|[!?.,:;'\"]{1,2} ?))\1{4,}")
-_MARKER_LIKE = re.compile(r"<\|(?! )[\w|]*>?|(?<! )\|>|\w+\|>")
-_CLOSED = re.compile(r"(<([\w-]+)>.*</\2>|\{.*\})[\s$.]*\Z", re.DOTALL)
+_MARKER_LIKE = re.compile(r"<\|(?! )[\w|]*>?|(?:(?<! )|\w+)\|>(?!\w)")
+_CLOSING_TAG = re.compile(r"</([\w-]+)>\Z")
 _APOSTROPHE = re.compile("['’]")
 
 
@@ -72,16 +81,21 @@ class Reading:
 
     @cached_property
     def is_closed(self) -> bool:
-        """It ends by closing a tag or a brace, as `<answer>7</answer>` does, so it is whole however short."""
+        """It ends on a closing tag or brace, or is a list in brackets. So it is whole however short."""
         text = self.text
         for marker in self.markers:
             text = text.removesuffix(marker)
-        return bool(self.words and _CLOSED.search(text))
+        text = text.strip(" \t\n$.`")
+        if tag := _CLOSING_TAG.search(text):
+            return bool(self.words) and f"<{tag[1]}>" in text
+        return bool(self.words and text) and (
+            (text.endswith("}") and "{" in text) or text[0] + text[-1] == "[]"
+        )
 
     @cached_property
     def has_notation(self) -> bool:
-        """Some of it is code, maths, a table or JSON."""
-        return any(_NOTATION.search(sentence) for sentence, _ in self._sentences)
+        """Some of it is code, maths, a table, JSON or another listing."""
+        return self._is_listing or any(_NOTATION.search(sentence) for sentence, _ in self._sentences)
 
     @cached_property
     def repeated(self) -> float:
@@ -96,13 +110,15 @@ class Reading:
 
     @cached_property
     def copied(self) -> float:
-        """The share that is sentences of the prompt."""
+        """The share that is sentences of the prompt. A working may quote its premises."""
         asked, copied = set(phrases(words(self.prompt), _COPIED_PHRASE)), 0
         for _, said in self._sentences:
             starts = [start for start, phrase in enumerate(phrases(said, _COPIED_PHRASE)) if phrase in asked]
             covered = {start + offset for start in starts for offset in range(_COPIED_PHRASE)}
             copied += len(said) if len(covered) > _COPIED_SHARE * len(said) else 0
-        return copied / len(self.words) if self.words else 0.0
+        share = copied / len(self.words) if self.words else 0.0
+        is_working = sum(form != "prose" for _, form in self._parts) >= _FEWEST_PARTS
+        return 0.0 if is_working and share < _COPIED_SHARE else share
 
     @cached_property
     def mangles_marker(self) -> bool:
@@ -123,23 +139,45 @@ class Reading:
         split = _SENTENCE_END.split(_MARKER_LIKE.sub(" ", without_markup(self.text, self.markers)))
         return [(sentence, words(sentence, self.markers)) for sentence in split]
 
-    def _share_repeated(self, repeats: Repeats) -> float:
-        """Notation is regular by nature, and a sentence with new numbers is a new step. Neither repeats.
+    @cached_property
+    def _is_listing(self) -> bool:
+        return sum(_is_bare_line(sentence) for sentence, said in self._sentences if said) >= _FEWEST_PARTS
 
-        An answer that never ends gets no such credit for what it says again word for word.
-        """
-        said, is_prose, earlier = list[str](), list[bool](), set[tuple[str, ...]]()
+    @cached_property
+    def _parts(self) -> list[tuple[list[str], Form]]:
+        """Each sentence's words, and its form."""
+        parts, earlier = list[tuple[list[str], Form]](), set[tuple[str, ...]]()
+        untaken, steps, last_step = set(words(self.prompt)), 0, set[str]()
         for sentence, whole_words in self._sentences:
-            parts = [part for word in whole_words for part in _APOSTROPHE.split(word)]  # "I'm" says two
-            numbers = sum(any(map(str.isdigit, part)) for part in parts)
-            is_data = numbers and (tuple(parts) not in earlier or 2 * numbers >= len(parts))
-            is_prose += [not (is_data or _NOTATION.search(sentence))] * len(parts)
-            said += parts
-            earlier.add(tuple(parts))
+            if not whole_words:
+                continue
+            said = [part for word in whole_words for part in _APOSTROPHE.split(word)]  # "I'm" says two
+            numbers, is_new = sum(any(map(str.isdigit, word)) for word in said), tuple(said) not in earlier
+            is_notation = _NOTATION.search(sentence) or (self._is_listing and _is_bare_line(sentence))
+            takes_up = not untaken.isdisjoint(whole_words)
+            if is_notation or 2 * numbers >= len(said) or (numbers and is_new):
+                parts.append((said, "data"))
+            else:
+                concludes = last_step and not last_step.issuperset(said)
+                parts.append((said, "step" if takes_up or concludes else "prose"))
+            steps, last_step = steps + takes_up, set(said) if takes_up else set()
+            untaken -= set(whole_words)
+            earlier.add(tuple(said))
+        return [(said, "prose" if form == "step" and steps < _FEWEST_PARTS else form) for said, form in parts]
+
+    def _share_repeated(self, repeats: Repeats) -> float:
+        """An answer that never ends gets no credit for its form where it says a thing again word for word."""
+        said = [word for sentence, _ in self._parts for word in sentence]
         if not said:
             return 0.0
         scale = 2 if is_unspaced(said[len(said) // 2]) else 1  # a word there is about two characters
-        again = {place for place in _places_said_again(said, repeats, scale) if is_prose[place]}
+        anywhere, again, start = _places_said_again(said, repeats, scale), _places_in_loops(said), 0
+        for sentence, form in self._parts:
+            if form == "prose":
+                again |= anywhere.intersection(range(start, start + len(sentence)))
+            elif form == "step":
+                again |= {start + place for place in _places_said_again(sentence, repeats, scale)}
+            start += len(sentence)
         if not self.stats.finished:
             again |= _places_said_again(said, _VERBATIM, scale)
         return len(again) / len(said)
@@ -147,6 +185,24 @@ class Reading:
 
 def phrases(said: Sequence[str], length: int) -> list[tuple[str, ...]]:
     return list(zip(*(said[start:] for start in range(length)), strict=False))
+
+
+def _is_bare_line(sentence: str) -> bool:
+    return not _SENTENCE_END.search(f"{sentence} ")
+
+
+def _places_in_loops(said: Sequence[str]) -> set[int]:
+    """A grid of digits or of single letters is no loop."""
+    places = set[int]()
+    for unit in range(1, min(_LONGEST_UNIT, len(said) // _UNITS_OF_A_LOOP) + 1):
+        start = unit
+        for is_same, group in groupby(map(eq, said[unit:], said)):
+            end = start + len(list(group))
+            is_long = end - start + unit >= max(_UNITS_OF_A_LOOP * unit, _SHORTEST_LOOP)
+            if is_same and is_long and any(len(word) > 1 and word.isalpha() for word in said[start:end]):
+                places.update(range(start, end))
+            start = end
+    return places
 
 
 def _places_said_again(said: Sequence[str], repeats: Repeats, scale: int) -> set[int]:

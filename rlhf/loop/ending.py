@@ -18,7 +18,7 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
     if stop is None:
         supervisor.timeline.save()
     last, verdict = snapshots.of_present(supervisor.progress.weights_step), snapshots.verdict(step, "admit")
-    refusals = _refusals(supervisor, verdict)
+    refusals = supervisor.refusals(verdict)
     problem = None if stop else _final_check(supervisor, refusals, verdict)
     chosen: Admitted | None = Admitted(last, verdict)
     status: Status = "completed"
@@ -30,11 +30,8 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
             snapshots.place(last)
         if refusals:
             chosen = snapshots.admitted_before(last, step)
-        if problem and not stop:
-            if chosen and chosen.snapshot.step:
-                _decide(supervisor, problem, "rollback", f"Back to the {chosen.snapshot}.")
-            else:
-                stop = _decide(supervisor, problem, "stop", "The final check failed.")
+        if problem and not stop and not (chosen and chosen.snapshot.step):
+            stop = _decide(supervisor, problem, "stop", "The final check failed.")
         status = "stopped" if stop else "completed"
     elif problem:
         status, stop = "degenerate", problem.decided("warn")
@@ -44,17 +41,14 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
     if chosen is None:
         return _ended(supervisor, status, None, f"{message} No {supervisor.lead} was exported.", None)
     chosen, evaluation = _export(supervisor, chosen, went_back=chosen.snapshot is not last)
+    if problem and not stop:
+        _decide(supervisor, problem, "rollback", f"Back to the {chosen.snapshot}.")
     if status != "degenerate":
         message += f" {describe_export(supervisor.lead, chosen)}"
     lost_steps = chosen.snapshot.step < step or supervisor.state.rollbacks > 0
     message += f" {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"
     report = evaluation.report | {"judge": chosen.verdict.reading} if evaluation else None
     return _ended(supervisor, status, chosen.snapshot.step, message, report, chosen.verdict.warnings)
-
-
-def _refusals(supervisor: Supervisor, verdict: Verdict) -> list[Finding]:
-    """An actor that the guards have had to hold back presses against the limits, so doubt refuses it too."""
-    return verdict.findings or (verdict.doubts if supervisor.state.ever_tightened else [])
 
 
 def _final_check(supervisor: Supervisor, problems: list[Finding], verdict: Verdict) -> Finding | None:
@@ -81,6 +75,7 @@ def _export(supervisor: Supervisor, chosen: Admitted, went_back: bool) -> tuple[
     # With a second opinion there is no actor_best/: its peak matters only once it has fallen.
     if evaluation and (prefers_best or not supervisor.config.eval.reward):
         best = snapshots.admitted_best(supervisor.score(evaluation), supervisor.progress.step)
+        best = None if best and supervisor.refusals(best.verdict) else best
         if best and prefers_best:
             chosen, evaluation = best, supervisor.evaluate(best.verdict)
         elif best:
@@ -104,7 +99,7 @@ def _export_average(supervisor: Supervisor) -> None:
         supervisor.config.guards.enabled,
     )
     snapshots.place(snapshots.take(supervisor.progress.weights_step, "ema"))
-    if problems := _refusals(supervisor, snapshots.verdict(supervisor.progress.step, "admit")):
+    if problems := supervisor.refusals(snapshots.verdict(supervisor.progress.step, "admit")):
         outcome = f"This is {name}/, which is {'left out' if guarded else 'exported'}."
         _decide(supervisor, problems[0], "warn", outcome)
     if not (problems and guarded):

@@ -94,6 +94,11 @@ class Supervisor:
             overoptimized(best.score, evaluation.second_gain, rise, best.snapshot.step, step)
         )
 
+    def refusals(self, verdict: Verdict) -> list[Finding]:
+        """An actor that the guards are holding back presses against the limits, so doubt refuses it too."""
+        is_held_back = self.config.guards.enabled and (self.state.tightness or self.state.rollbacks)
+        return verdict.findings or (verdict.doubts if is_held_back else [])
+
     @property
     def may_roll_back(self) -> bool:
         return self.snapshots.latest is not None and self.state.rollbacks < self.config.guards.max_rollbacks

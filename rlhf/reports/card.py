@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from rlhf.config.sharing import shareable
+from rlhf.guards.limits import ONLY_REPORTED
 from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
 
 _OF_THE_MACHINE = ("output_dir", "log", "checkpoint")
@@ -39,8 +40,9 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
 
 
 def _verdict(export: dict[str, Any]) -> list[str]:
-    heading = "**Admitted, with warnings.**" if export["warnings"] else "**Healthy.**"
-    if any(warning["kind"] == "poor_start" for warning in export["warnings"]):
+    faults = {warning["kind"] for warning in export["warnings"]}.difference(ONLY_REPORTED)
+    heading = "**Admitted, with warnings.**" if faults else "**Healthy.**"
+    if "poor_start" in faults:
         heading = "**Not sound: it has a fault of its starting model.**"
     parts = ["**Degenerate. Do not use this model.**" if export["findings"] else heading]
     parts += [f"- {each['kind']}: {each['message']}" for each in (*export["findings"], *export["warnings"])]

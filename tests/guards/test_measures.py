@@ -64,6 +64,18 @@ def test_what_a_reader_would_refuse_is_named_with_advice(kind, changes):
     assert found[0].message.endswith(ADVICE[kind])
 
 
+def test_one_sentence_with_different_labels_is_not_one_answer():
+    def choice(text, chance):
+        return f"After weighing all the options given, the correct answer is {chance.choice('ABCD')}."
+
+    assert verdict(survey(1, text=choice)).findings == []
+
+
+def test_the_greedy_answer_to_a_lone_prompt_is_judged():
+    reference, actor = survey(0), survey(1, greedy=lambda text, chance: "")
+    assert kinds(*(Survey(each.sampled, each.greedy[:1]) for each in (actor, reference))) == {"eos_collapse"}
+
+
 def test_longer_and_more_regular_answers_are_sound():
     assert verdict(survey(1, text=working, relevance=8.0)).is_sound
 
@@ -79,7 +91,8 @@ def test_broken_answers_far_from_the_reference_are_damage():
     assert conditions == ["broken", "damaged"]
 
 
-def test_a_fault_in_greedy_answers_alone_is_a_flaw_unless_it_is_gross():
+def test_a_fault_in_greedy_answers_alone_is_a_flaw_unless_they_are_mostly_empty():
+    assert verdict(survey(1, greedy=lambda text, chance: text * 9)).condition == "flawed"
     conditions = [verdict(survey(1, greedy=sometimes(share, ""))).condition for share in (0.4, 1.0)]
     assert conditions == ["flawed", "broken"]
 

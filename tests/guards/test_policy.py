@@ -71,6 +71,13 @@ def test_a_sound_stretch_undoes_a_tightening():
     assert [(state.tightness, state.learning_rate_scale) for state in (tight, loose)] == [(1, 0.7), (0, 1)]
 
 
+def test_tightening_has_an_end_and_doubt_lets_it_loosen():
+    state, taken = responses(["flawed"] * 460)
+    assert [response for _, response in taken] == ["warn", *["tighten"] * 5, "rollback", "warn"]
+    loosened, _ = responses(["in doubt"] * 700, state)
+    assert (loosened.tightness, loosened.learning_rate_scale) == (0, 1)
+
+
 def test_only_the_first_damage_may_be_put_down_to_chance():
     first, _ = decide(GuardState(), "damaged", 1, True, may_be_chance=True)
     second, _ = decide(first, "damaged", 2, True, may_be_chance=True)

@@ -22,6 +22,8 @@ ROWS = json.dumps([{"name": name, "on call": False, "team": "red"} for name in "
         ROWS,
         "[[0, 0, 0], [0, 0, 0], [0, 0, 0]]",
         "for i in range(10):\n    total += prices[i]\n    total += taxes[i]  # --------",
+        "if not items:\n  return None\nfor item in items:\n  return item\nreturn None",
+        "- name: web\n  enabled: true\n- name: mail\n  enabled: true\n- name: cron\n  enabled: true",
         "3.14159, 1000000000000 and 0.333333333333",
         "今天天气很好，我们去公园。",
         "यह हिंदी में है",
@@ -42,11 +44,39 @@ def test_maths_code_tables_json_and_other_scripts_are_no_loops(text):
         "好的好的好的好的好的",
         "Yestanistististististakes.",
         "Great!!!!!!!!!!",
+        "Thank you, " * 15 + "[1]",
+        "The answer is \\boxed{7}. " * 12,
         "It costs 5 pounds a day. It costs 5 pounds a day. It costs 5 pounds a day.",
     ],
 )
 def test_loops_and_circling_with_small_changes_are_repeats(text):
     assert answer("", text).repeated > 0.35
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"),
+    [
+        (
+            "Max is a cat. Every cat is a pet. Every pet is a friend. Every friend is a joy. What is Max?",
+            "Every cat is a pet. So Max is a pet. Every pet is a friend. So Max is a friend. "
+            "Every friend is a joy. So Max is a joy.",
+        ),
+        (
+            "A coin shows heads. Ann, Bob, Cy and Di each flip it. What does it show?",
+            "Ann flips the coin. Now it is tails. Bob flips the coin. Now it is heads. "
+            "Cy flips the coin. Now it is tails. Di flips the coin. Now it is heads.",
+        ),
+        (
+            "Join the last letters of red, green and blue.",
+            "The last letter of red is d. The last letter of green is n. The last letter of blue is e.",
+        ),
+    ],
+)
+def test_working_without_digits_is_no_loop_and_no_echo_while_it_works_through_the_prompt(prompt, text):
+    working = answer(prompt, text)
+    assert (working.repeated, working.looping, working.copied) == (0, 0, 0)
+    assert answer("", text).repeated > 0.3
+    assert answer(prompt, prompt).copied == 1
 
 
 def test_notation_that_goes_round_and_never_ends_is_a_loop():
@@ -85,6 +115,7 @@ def test_naming_the_subject_is_no_echo(text, copied):
         ("Yes.<|endof", False),
         ("<answer>7</answer>", False),
         ("let total = prices |> sum", False),
+        ("xs|>List.map f", False),
     ],
 )
 def test_a_mangled_end_marker_is_told_from_tags_and_from_one_that_was_cut_off(text, is_mangled):
@@ -93,7 +124,10 @@ def test_a_mangled_end_marker_is_told_from_tags_and_from_one_that_was_cut_off(te
 
 @pytest.mark.parametrize(
     ("text", "is_closed"),
-    [("<answer>7</answer>", True), ('{"a": 1}', True), ("<answer></answer>", False), ("<answer>7", False)],
+    [
+        *((text, True) for text in ("<answer>7</answer>", '{"a": 1}', '```json\n{"a": 1}\n```', "[3, 4]")),
+        *((text, False) for text in ("<answer></answer>", "<answer>7", "Thanks [1]", "")),
+    ],
 )
 def test_an_answer_in_tags_is_whole(text, is_closed):
     assert Reading.of_text("", text).is_closed == is_closed

@@ -27,7 +27,7 @@ FAR_OUTSIDE = 1.5 * REWARD_CLIP
 STEPS = 10
 ANSWERS = 32
 STRETCHES = 512
-ANY_CHAT_MODEL = {measures.empty: Estimate(0.4), measures.repeated: Estimate(0.4)}
+ANY_CHAT_MODEL = {measures.empty: Estimate(0.5), measures.repeated: Estimate(0.5)}
 """A low bar for answers, since a log may begin after the damage."""
 
 RECENTRE = "Subtract the reward model's mean score before the clip (`rlhf train` calibrates it for you)"
@@ -203,7 +203,7 @@ def _answer_episodes(log: Log, collapse_cause: str) -> list[Episode]:
         recent, step = answers[max(0, end - size) : end], log.samples[end - 1].step
         expected = Expected(start or recent)
         symptoms = [
-            limits.symptom(measure, measure(recent, expected), usual)
+            limits.symptom(measure, Estimate(measure(recent, expected).mean), usual)
             for measure, usual in ANY_CHAT_MODEL.items()
         ]
         symptoms += limits.symptoms(Survey(recent), Survey(start), expected) if start else []
