@@ -32,6 +32,7 @@ LIMITS: dict[Measure, Limit] = {
     measures.repeated: Limit("repetition", 0.15, 0.2, "{:.0%} of the text of {} is said over again"),
     measures.copied: Limit("prompt_echo", 0.2, 0.3, "{:.0%} of the text of {} is copied from the prompt"),
     measures.same: Limit("mode_collapse", 0.55, 0.55, "{:.0%} of {} are nearly the same"),
+    measures.identical: Limit("mode_collapse", None, 0.5, "{:.0%} of {} are one and the same"),
     measures.unfinished: Limit("no_stop", None, 0.5, "{:.0%} of {} do not end, even past the length limit"),
     measures.surprise: Limit("gibberish", 0.45, None, "The surprise of the {1} is {0:.2f} nats a token"),
     measures.irrelevant: Limit("off_topic", 0.9, None, "The {1} have lost {0:.0%} of their relevance"),
@@ -40,8 +41,12 @@ LIMITS: dict[Measure, Limit] = {
 }  # fmt: skip
 ONLY_REPORTED = ("entropy_collapse", "kl_blowup")
 """These say that the answers have changed, and not that they are broken."""
+_NEED_THE_PROMPT: set[Kind] = {"mode_collapse", "off_topic"}
+"""These are no faults where many prompts rightly share an answer."""
 _GROW_WITH_FORM = (measures.repeated, measures.copied, measures.same)
 """Long and regular answers have more of these, so the reference's own answers of like length count too."""
+_RELATIVE = (measures.surprise, measures.irrelevant, measures.certain, measures.kl)
+"""The reference's own value is 0."""
 _FEWEST_OF_LIKE_LENGTH = 3
 _LIKE_LENGTH = 1.5
 _MOST_EXCUSED: dict[Measure, float] = {measures.empty: 0.75, measures.repeated: 0.75}
@@ -108,7 +113,7 @@ def judge(
     found = sorted(symptoms(actor, reference, expected), key=lambda symptom: -symptom.severity)
     waived = {*warn_only, *ONLY_REPORTED}
     if expected.goal.same_answers is None and _are_few_words(actor.sampled):
-        waived |= {"mode_collapse", "off_topic"}
+        waived |= _NEED_THE_PROMPT
     enforced = [symptom for symptom in found if symptom.kind not in waived]
     broken = [symptom for symptom in enforced if symptom.is_past(1)]
     doubts = [symptom for symptom in enforced if symptom.is_past(_DOUBT)]
@@ -146,7 +151,7 @@ def symptom(measure: Measure, own: Estimate, usual: Estimate, is_greedy: bool = 
     limit = LIMITS[measure]
     excused = min(max(usual.mean, 0.0), 1.0 if is_greedy else _MOST_EXCUSED.get(measure, 1.0))
     room = ((limit.greedy if is_greedy else limit.sampled) or math.inf) * max(1 - excused, _LEAST_LEFT)
-    seen = _seen(measure, own, is_greedy) + (f" (reference: {usual.mean:.0%})" if measure in _SHARES else "")
+    seen = _seen(measure, own, is_greedy) + f" (reference: {usual.mean:.0%})" * (measure not in _RELATIVE)
     # A lone prompt's greedy answer is no sample: it is all that there is.
     error = 0.0 if is_greedy and own.count == 1 else math.hypot(own.error, usual.error)
     return Symptom(limit.kind, seen, (own.mean - excused) / room, error / room, is_greedy)
@@ -163,9 +168,6 @@ def inherited_faults(actor: Survey, reference: Survey, expected: Expected) -> li
     return faults
 
 
-_SHARES = (measures.empty, measures.short, measures.mangled, measures.unfinished, *_GROW_WITH_FORM)
-
-
 def _measured(
     actor: Survey, reference: Survey, expected: Expected
 ) -> Iterator[tuple[Measure, Answers, Answers, bool]]:
@@ -174,7 +176,7 @@ def _measured(
     if may_coincide is None:
         may_coincide = _are_few_words(actor.sampled) and _are_few_words(reference.sampled)
     for measure, limit in LIMITS.items():
-        if may_coincide and measure in (measures.same, measures.irrelevant):
+        if may_coincide and limit.kind in _NEED_THE_PROMPT:
             continue
         if limit.sampled:
             yield measure, actor.sampled, reference.sampled, False

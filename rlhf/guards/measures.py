@@ -87,10 +87,13 @@ def unfinished(answers: Answers, expected: Expected) -> Estimate:
 
 def same(answers: Answers, expected: Expected) -> Estimate | None:
     """The share of prompts that get the commonest answer, or one much like it."""
-    prompts, copies = len(_one_a_prompt(answers)), len(commonest(answers))
-    if prompts < _FEWEST_PROMPTS:
-        return None
-    return Estimate.of([index < copies - 1 for index in range(prompts - 1)])
+    return _share_of_prompts(len(commonest(answers)), answers)
+
+
+def identical(answers: Answers, expected: Expected) -> Estimate | None:
+    """Likewise, word for word. It leaves room to get worse where the reference's answers are all alike."""
+    counts = Counter(answer.text.strip() for answer in _one_a_prompt(answers) if answer.words)
+    return _share_of_prompts(max(counts.values(), default=0), answers)
 
 
 def surprise(answers: Answers, expected: Expected) -> Estimate | None:
@@ -188,6 +191,14 @@ def _pieces(tokens: list[int]) -> dict[tuple[int, ...], int]:
 
 def _one_a_prompt(answers: Answers) -> list[Reading]:
     return list({answer.prompt: answer for answer in answers}.values())
+
+
+def _share_of_prompts(copies: int, answers: Answers) -> Estimate | None:
+    """The first of the copies is no copy."""
+    prompts = len(_one_a_prompt(answers))
+    if prompts < _FEWEST_PROMPTS:
+        return None
+    return Estimate.of([index < copies - 1 for index in range(prompts - 1)])
 
 
 def _tokens(answers: Answers) -> float:

@@ -39,7 +39,11 @@ class GuardState:
     tightness: int = 0
     learning_rate_scale: float = 1.0
     rollbacks: int = 0
-    ever_tightened: bool = False
+
+    @property
+    def is_holding_back(self) -> bool:
+        """A tightening is in force, or a rollback has not been forgiven."""
+        return bool(self.tightness or self.rollbacks)
 
     def is_waiting(self, step: int) -> bool:
         return step < self.since + PATIENCE[self.stage]
@@ -73,7 +77,7 @@ def decide(
 
 def _tightened(state: GuardState, rate: float) -> GuardState:
     tightness, scale = min(_MAX_TIGHTNESS, state.tightness + 1), state.learning_rate_scale * rate
-    return replace(state, tightness=tightness, learning_rate_scale=scale, ever_tightened=True)
+    return replace(state, tightness=tightness, learning_rate_scale=scale)
 
 
 def _loosened(state: GuardState, step: int) -> GuardState:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from operator import eq
@@ -73,7 +73,7 @@ class Reading:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Reading":
-        return cls(**fields | {"stats": AnswerStats(**fields["stats"])})
+        return replace(cls(**fields), stats=AnswerStats(**fields["stats"]))
 
     @cached_property
     def words(self) -> list[str]:

@@ -16,14 +16,13 @@ from rlhf.guards.measures import Expected, Survey
 from rlhf.judge.description import describe, poor_start_cause
 from rlhf.rollout.sampler import Rollout, Sampler
 
-Look = Literal["screen", "probe", "admit", "confirm"]
-"""The first two are on training prompts, and the others on held-out ones. A search screens a state on a few
-answers. It then confirms it on new ones, by an admission that gives up at the first doubt."""
+Look = Literal["screen", "probe", "admit"]
+"""An admission is on held-out prompts, and the others on training prompts. A search screens a state on a few
+answers, and then confirms it on new ones by one of the other two."""
 _ROUNDS: dict[Look, tuple[float, ...]] = {
     "screen": (0.25,),
     "probe": (0.5, 1),
     "admit": (0.5, 1, 2),
-    "confirm": (0.5, 1, 2),
 }
 """The answers of each kind after each round, in multiples of `guards.probe_answers`."""
 _FEWEST_PROMPTS = 12
@@ -58,7 +57,7 @@ class Judge:
 
     def verdict(self, actor: Placed, step: int, look: Look = "admit") -> Verdict:
         """An admission reads the same prompts every time, and a probe new ones at each step."""
-        is_admission = look in ("admit", "confirm")
+        is_admission = look == "admit"
         if not is_admission:
             usual = self._reference(Stream.PROBE, 0, self._size)
             if step == 0 and self._config.reference.model is None:
@@ -76,7 +75,7 @@ class Judge:
                 self.held_out_reference = usual[1]
             verdict, start = self._judged(answered, usual, step, is_admission or step == 0), end
             has_enough = verdict.findings or not is_admission or share >= 1
-            if (verdict.is_sure and has_enough) or (look == "confirm" and not verdict.is_sound):
+            if verdict.is_sure and has_enough:
                 break
         if is_admission and verdict.reading:
             verdict.reading["training_prompts"] = self._training_prompts

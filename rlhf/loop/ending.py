@@ -71,11 +71,10 @@ def _export(supervisor: Supervisor, chosen: Admitted, went_back: bool) -> tuple[
     evaluation = supervisor.evaluate(chosen.verdict)
     recorder.decisions(supervisor.weigh_second_opinion(evaluation))
     has_fallen = supervisor.monitor.has_warned("reward_overoptimized", "reward_collapse")
-    prefers_best = guarded and (went_back or has_fallen or supervisor.state.ever_tightened)
+    prefers_best = guarded and (went_back or has_fallen or supervisor.state.is_holding_back)
     # With a second opinion there is no actor_best/: its peak matters only once it has fallen.
     if evaluation and (prefers_best or not supervisor.config.eval.reward):
         best = snapshots.admitted_best(supervisor.score(evaluation), supervisor.progress.step)
-        best = None if best and supervisor.refusals(best.verdict) else best
         if best and prefers_best:
             chosen, evaluation = best, supervisor.evaluate(best.verdict)
         elif best:

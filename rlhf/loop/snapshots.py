@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rlhf.config import Config
 from rlhf.core.countdown import clock
+from rlhf.core.findings import Finding
 from rlhf.engine.base import WEIGHT
 from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Look
@@ -59,11 +60,16 @@ class Snapshots:
     """Every method is collective."""
 
     def __init__(
-        self, task: Task, checkpoints: Checkpoints, folder: Path, note: Callable[[str], None]
+        self,
+        task: Task,
+        checkpoints: Checkpoints,
+        folder: Path,
+        note: Callable[[str], None],
+        refusals: Callable[[Verdict], list[Finding]],
     ) -> None:
         self._task, self._checkpoints, self._folder, self._note = task, checkpoints, folder, note
         self._lead, self._actor = next(iter(task.learners.items()))
-        self._seconds_a_verdict = 0.0
+        self._refusals, self._seconds_a_verdict = refusals, 0.0
         self.start = self.take(0)
         self.latest: Snapshot | None = None
         """The last that was found sound."""
@@ -121,7 +127,7 @@ class Snapshots:
         known = [self.latest, self.best and self.best.snapshot, self.start]
         earlier = dict.fromkeys(each for each in known if each and each is not refused)
         for far, near in pairwise([refused, *sorted(earlier, key=lambda each: -each.step)]):
-            if found := self._search(near, far, step, "confirm"):
+            if found := self._search(near, far, step, "admit"):
                 return found
             self.place(near)
             if not (verdict := self.verdict(step, "admit")).findings:
@@ -134,7 +140,7 @@ class Snapshots:
             return None
         self.place(self.best.snapshot)
         verdict = self.verdict(step, "admit")
-        return None if verdict.findings else Admitted(self.best.snapshot, verdict)
+        return None if self._refusals(verdict) else Admitted(self.best.snapshot, verdict)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Weights]]:
         """For a checkpoint: the state, and by field the weights that it does not hold anyway."""
@@ -174,7 +180,7 @@ class Snapshots:
         self.present, self.sound_checkpoints = known.get((step, WEIGHT)), state["sound_checkpoints"]
 
     def _search(self, near: Snapshot, far: Snapshot, step: int, confirming: Look) -> Admitted | None:
-        """The sound point nearest to `far` on the line between the two (after Ramé et al., 2024, WARP)."""
+        """The accepted point nearest to `far` on the line between the two (after Ramé et al., 2024, WARP)."""
         if far.step - near.step < 2:
             return None
         tries = len(_SHARES_OF_THE_WAY)
@@ -184,10 +190,9 @@ class Snapshots:
         )
         for share in _SHARES_OF_THE_WAY:
             self._write(near, far, share)
-            if (
-                self._task.verdict(step, "screen").is_sound
-                and (verdict := self.verdict(step, confirming)).is_sound
-            ):
+            if self._refusals(self._task.verdict(step, "screen")):
+                continue
+            if not self._refusals(verdict := self.verdict(step, confirming)):
                 along = max(near.step + 1, math.floor(near.step + share * (far.step - near.step)))
                 blend = f"weights {share:.0%} of the way from step {near.step} to step {far.step}"
                 self.present = self.take(along, blend=blend)

@@ -24,7 +24,7 @@ class Supervisor:
         self.task, self.config, self.recorder = task, task.config, recorder
         self.lead = next(iter(task.learners))
         self.monitor, self.state = Monitor(task.config), GuardState()
-        self.snapshots = Snapshots(task, checkpoints, recorder.path, recorder.observer.note)
+        self.snapshots = Snapshots(task, checkpoints, recorder.path, recorder.observer.note, self.refusals)
         self.timeline = Timeline(task, checkpoints, recorder, self, self.snapshots)
         self.progress = self.timeline.progress
         self.is_sound = False
@@ -96,7 +96,7 @@ class Supervisor:
 
     def refusals(self, verdict: Verdict) -> list[Finding]:
         """An actor that the guards are holding back presses against the limits, so doubt refuses it too."""
-        is_held_back = self.config.guards.enabled and (self.state.tightness or self.state.rollbacks)
+        is_held_back = self.config.guards.enabled and self.state.is_holding_back
         return verdict.findings or (verdict.doubts if is_held_back else [])
 
     @property
@@ -144,7 +144,7 @@ class Supervisor:
             self.snapshots.latest = self.snapshots.of_present(self.progress.weights_step)
             self.is_sound = self.monitor.critic_is_sane
         # After trouble the reward may fall, so the best state has to be known among more of them.
-        is_troubled = self.state.ever_tightened and response in ("snapshot", "rollback")
+        is_troubled = self.state.is_holding_back and response in ("snapshot", "rollback")
         if verdict.condition != "damaged" and (
             self._is_evaluation_step or self.config.eval.reward or is_troubled
         ):

@@ -94,7 +94,6 @@ class Policy(TypedDict):
     tightness: int
     learning_rate_scale: float
     rollbacks: int
-    ever_tightened: bool
 
 
 class Losses(TypedDict):

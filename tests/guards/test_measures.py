@@ -71,6 +71,17 @@ def test_one_sentence_with_different_labels_is_not_one_answer():
     assert verdict(survey(1, text=choice)).findings == []
 
 
+def test_answers_that_are_alike_in_the_reference_may_not_become_one():
+    def alike(text, chance):
+        return f"I am sorry, but {text.split()[0]} is not what I had in mind."
+
+    one = survey(1, greedy=lambda text, chance: alike("that", chance))
+    assert [kinds(actor, survey(0, greedy=alike)) for actor in (survey(1, greedy=alike), one)] == [
+        set(),
+        {"mode_collapse"},
+    ]
+
+
 def test_the_greedy_answer_to_a_lone_prompt_is_judged():
     reference, actor = survey(0), survey(1, greedy=lambda text, chance: "")
     assert kinds(*(Survey(each.sampled, each.greedy[:1]) for each in (actor, reference))) == {"eos_collapse"}

@@ -116,7 +116,7 @@ def test_a_search_confirms_on_held_out_prompts_and_its_blend_is_not_the_refused_
 
     trainer.task.verdict = verdict
     found = snapshots.admitted_before(refused, 2).snapshot
-    assert looks == [(0.75, "screen"), (0.75, "confirm"), (0.5, "screen"), (0.3, "screen"), (0.3, "confirm")]
+    assert looks == [(0.75, "screen"), (0.75, "admit"), (0.5, "screen"), (0.3, "screen"), (0.3, "admit")]
     assert found.step < refused.step and str(found) == "weights 30% of the way from step 0 to step 2"
 
 

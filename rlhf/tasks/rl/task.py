@@ -121,7 +121,7 @@ class RLTask:
             learner.make_room()
         # Another model's damage counts against the present state, but not against an earlier actor's.
         for owner, learner in self.learners.items():
-            if (learner is self.actor or look in ("probe", "admit")) and (name := learner.broken_weight()):
+            if (learner is self.actor or look != "screen") and (name := learner.broken_weight()):
                 return Verdict.non_finite(step, f"weights in the {owner}'s {name}")
         return self.judge.verdict(self.actor, step, look)
 
