@@ -3,14 +3,15 @@
 python -m benchmarks.guard_cost CONFIG.yaml [key.path=value ...]
 
 The start counts all of the reference's answers, and the ending the closing evaluation, though a run with no
-guards would need some of both. Writing checkpoints, exports and the report is not counted as the guards',
-but is in the whole ending's time.
+guards would need some of both. The evaluations that `eval.every` asks for are not counted as the guards', nor
+is writing checkpoints, exports and the report, though that is in the whole ending's time.
 """
 
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -39,18 +40,18 @@ class Clock:
     """Charges each second to the innermost part that is running."""
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = dict.fromkeys(PARTS, 0.0)
+        self.seconds: dict[str, float] = dict.fromkeys([*PARTS, "scheduled evaluations"], 0.0)
         self.whole_ending = 0.0
         self._running: list[str] = []
         self._since = 0.0
 
-    def watch(self, owner: Any, name: str, part: str) -> None:
+    def watch(self, owner: Any, name: str, part: str | Callable[[Any], str]) -> None:
         original = getattr(owner, name)
 
         @wraps(original)
         def timed(*arguments: Any, **options: Any) -> Any:
             self._charge()
-            self._running.append(part)
+            self._running.append(part if isinstance(part, str) else part(arguments[0]))
             try:
                 return original(*arguments, **options)
             finally:
@@ -67,11 +68,16 @@ class Clock:
         self._since = now
 
 
+def whose_evaluation(supervisor: Supervisor) -> str:
+    return "scheduled evaluations" if supervisor._is_evaluation_step else "steps"
+
+
 def main() -> None:
     clock, looks, verdict = Clock(), Counter[str](), Judge.verdict
     for part, methods in PARTS.items():
         for owner, name in methods:
             clock.watch(owner, name, part)
+    clock.watch(Supervisor, "_evaluate_and_keep_best", whose_evaluation)
     Judge.verdict = lambda judge, actor, step, look: looks.update([look]) or verdict(judge, actor, step, look)
     quieten()
     with tempfile.TemporaryDirectory() as scratch:

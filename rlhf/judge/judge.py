@@ -48,6 +48,7 @@ class Judge:
         self._training_prompts = min(len(train), fill)
         self._admitting += self._order.take(0, self._training_prompts)
         self._references: dict[tuple[Stream, int], Surveyed] = {}
+        self._step_of_refusal: int | None = None
         self.held_out_reference: Rollout | None = None
         """The reference's answers in the latest admission."""
 
@@ -75,8 +76,12 @@ class Judge:
                 self.held_out_reference = usual[1]
             verdict, start = self._judged(answered, usual, step, is_admission or step == 0), end
             has_enough = verdict.findings or not is_admission or share >= 1
-            if verdict.is_sure and has_enough:
+            # A fault that this step's probe found on other prompts needs no further proof.
+            is_second_refusal = is_admission and verdict.findings and step == self._step_of_refusal
+            if is_second_refusal or (verdict.is_sure and has_enough):
                 break
+        if look == "probe":
+            self._step_of_refusal = step if verdict.findings else None
         if is_admission and verdict.reading:
             verdict.reading["training_prompts"] = self._training_prompts
         return verdict

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from contextlib import closing
 
@@ -198,11 +199,16 @@ def test_the_peak_of_a_second_opinion_is_exported(world, tmp_path):
 
 
 def test_a_goal_of_short_answers_is_opposed_until_it_is_stated(world, tmp_path):
+    def brevity(completions):
+        # A mangled end marker costs more than a word saves.
+        texts = [answer.replace("<|endoftext|>", "") for answer in completions]
+        return [-len(text.split()) - 5 * (not re.fullmatch(r"( [A-Za-z]+\.?)+", text)) for text in texts]
+
     def run(name, *goal):
         config = configure(
             world, tmp_path / name, SHORT_ANSWERS, "train.steps=25", "actor.learning_rate=1e-3", *goal
         )
-        return rlhf.train(with_reward(config, lambda completions: [-len(c) for c in completions]))
+        return rlhf.train(with_reward(config, brevity))
 
     opposed = [event for event in run("unstated").events if event.kind == "guards_oppose_reward"]
     assert opposed and all("goal.answer_words" in event.message for event in opposed)
