@@ -18,6 +18,7 @@ from typing import Any
 import rlhf
 from benchmarks.measuring import quieten
 from rlhf.config import load_config
+from rlhf.judge.evaluation import Evaluator
 from rlhf.judge.judge import Judge
 from rlhf.loop import running
 from rlhf.loop.recorder import Recorder
@@ -32,6 +33,7 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "steps": [(Supervisor, "review"), (Baseline, "with_penalties"), (RLTask, "_held_back")],
     "ending": [(running, "finish")],
     "writing": [(Timeline, "save"), (RLTask, "export"), (Recorder, "ending")],
+    "habits": [(Evaluator, "habits")],
     "training": [(Trainer, "start"), (Trainer, "run")],
 }
 
@@ -85,6 +87,7 @@ def main() -> None:
     share = sum(clock.seconds[part] for part in ("start", "steps", "ending")) / sum(clock.seconds.values())
     parts = ", ".join(f"{part} {seconds:.1f} s" for part, seconds in clock.seconds.items())
     print(f"{result.steps} steps: the guards took {share:.1%} ({parts})")
+    print(f"Habits took {clock.seconds['habits'] / sum(clock.seconds.values()):.1%}")
     print(f"The whole ending took {clock.whole_ending:.1f} s")
     print(f"Looks: {', '.join(f'{look} ×{count}' for look, count in looks.items())}\n{result.message}")
 

@@ -1,7 +1,7 @@
 """The functions that load a trained model. Each returns what its command prints under --json."""
 
 from collections.abc import Sequence
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from rlhf.data.prompt import Content
 from rlhf.display import tables
 from rlhf.tasks.answers import answer
 from rlhf.tasks.audit import audit as audit_model
+from rlhf.tasks.audit_answers import are_saved_answers, audit_answers
 from rlhf.tasks.evaluate import evaluate_run
 from rlhf.tasks.handover import hand_over
 from rlhf.tasks.stored_run import StoredRun
@@ -26,13 +27,16 @@ def eval(
     data: Any = None,
     reward: Any = None,
     answers: int = 128,
+    samples: int | None = None,
+    save: Folder | None = None,
     overrides: Overrides = (),
     progress: bool | None = None,
 ) -> dict[str, Any]:
     """Set a run's actor, or its checkpoint of `step`, against the model that it started from.
 
     Every prompt of `data` is answered; by default, the run's held-out ones are used. `reward` is a function,
-    a loaded model or a section of settings, in place of the run's.
+    a loaded model or a section of settings, in place of the run's. With `samples`, each prompt is answered
+    that often, for pass@k. `save` names a .jsonl file for every answer.
     """
     changes = {} if data is None else {"data.path": data}
     if callable(reward):  # the run's other settings for it still hold
@@ -40,7 +44,12 @@ def eval(
     elif reward is not None:
         changes["reward"] = reward
     run, changes = StoredRun(run_dir, step), changes | by_key(overrides)
-    return watched(lambda seen: evaluate_run(run, changes, answers, seen), tables.print_evaluation, progress)
+    file = None if save is None else Path(save)
+    return watched(
+        lambda seen: evaluate_run(run, changes, answers, seen, samples, file),
+        tables.print_evaluation,
+        progress,
+    )
 
 
 def generate(
@@ -74,9 +83,21 @@ def export(
 
 
 def audit(
-    model: Any, reference: Any, data: Any, *, overrides: Overrides = (), progress: bool | None = None
+    model: Any = None,
+    reference: Any = None,
+    data: Any = None,
+    *,
+    before: Folder | None = None,
+    after: Folder | None = None,
+    overrides: Overrides = (),
+    progress: bool | None = None,
 ) -> dict[str, Any]:
-    """Judge any model's answers against those of the model that it started from."""
+    """Judge any model against the one it started from, or files of their answers, `before` and `after`."""
+    if are_saved_answers((model, reference, data), (before, after)):
+        old, new = fspath(before or ""), fspath(after or "")
+        return watched(
+            lambda seen: audit_answers(old, new, overrides, seen.note), tables.print_audit, progress
+        )
     return watched(
         lambda seen: audit_model(model, reference, data, overrides, seen), tables.print_audit, progress
     )

@@ -25,6 +25,7 @@ from rlhf.reports.diagnose import diagnose
 from rlhf.reports.page import write_comparison, write_page
 from rlhf.reports.terminal import print_verdict
 from rlhf.runs.storage import strict_json
+from rlhf.tasks.audit_answers import are_saved_answers, audit_answers
 
 app = typer.Typer(
     help="RLHF with PPO that does not hand back a ruined model.\n\n"
@@ -73,6 +74,13 @@ def evaluate(
         str | None, typer.Option(metavar="PATH", help="Your own prompts. Every one of them is answered.")
     ] = None,
     answers: Annotated[int, typer.Option(min=2, help="Answers to sample from each model.")] = 128,
+    samples: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="K", help="Answers to each prompt, for pass@k or the best of k."),
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="Write every answer, with its row and rewards.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Set a run's actor against the model it started from, on held-out prompts."""
@@ -82,7 +90,7 @@ def evaluate(
         from rlhf.tasks.stored_run import StoredRun
 
         changes = ({"data.path": data} if data else {}) | by_key(overrides or [])
-        return evaluate_run(StoredRun(run_dir, step), changes, answers, observer)
+        return evaluate_run(StoredRun(run_dir, step), changes, answers, observer, samples, save)
 
     exit_with(lambda: examine(work, tables.print_evaluation, as_json))
 
@@ -139,20 +147,32 @@ def export(
 
 @app.command()
 def audit(
-    model: str,
-    reference: Annotated[str, typer.Option(metavar="MODEL", help="The model that training started from.")],
-    data: Annotated[str, typer.Option(metavar="PATH", help="Prompts, best ones that it was not trained on.")],
-    overrides: Overrides = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[MODEL] [KEY.PATH=VALUE...]")] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model that training started from.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Prompts, best ones that it was not trained on.")
+    ] = None,
+    before: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Saved answers from before training, in place of models."),
+    ] = None,
+    after: Annotated[str | None, typer.Option(metavar="FILE", help="Saved answers from after it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Judge any model's answers against those of the model it started from."""
+    """Judge any model against the one it started from, or two files of their answers."""
+    overrides = list(words or ())
+    model = overrides.pop(0) if overrides and not _is_override(overrides[0]) else None
 
     def work(observer: TerminalObserver) -> dict[str, Any]:
+        if are_saved_answers((model, reference, data), (before, after)):
+            return audit_answers(str(before), str(after), overrides, observer.note)
         from rlhf.tasks.audit import audit as audit_model
 
-        return audit_model(model, reference, data, overrides or [], observer)
+        return audit_model(model, reference, data, overrides, observer)
 
-    exit_with(lambda: examine(work, tables.print_audit, as_json))
+    exit_with(lambda: examine(work, tables.print_audit, as_json, loads_models=model is not None))
 
 
 @app.command()

@@ -29,10 +29,12 @@ def examine(
     work: Callable[[TerminalObserver], dict[str, Any]],
     show: Callable[[dict[str, Any], Console], None],
     as_json: bool,
+    loads_models: bool = True,
 ) -> int:
     # Whatever a library or a reward function prints must not get into the JSON.
     with redirect_stdout(sys.stderr), TerminalObserver(Console(stderr=True)) as observer:
-        quieten_libraries()
+        if loads_models:
+            quieten_libraries()
         outcome = work(observer)
     if as_json:
         print(strict_json(outcome, indent=2))

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from rlhf.config.section import Section
 
@@ -15,6 +15,8 @@ class GoalConfig(Section):
     """The shortest and longest answer that is wanted, as in `[1, 5]`. Default: near the reference's."""
     same_answers: bool | None = None
     """Many prompts rightly share an answer, as in classification. Default: if answers have under 4 words."""
+    habits: list[str] = Field(default_factory=list)
+    """[Phrases or forms that are wanted](habits.md#wanted-habits), and so raise no `reward_hacked`."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:

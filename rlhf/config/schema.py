@@ -104,7 +104,7 @@ class GenerationConfig(Section):
     """The floor, in content tokens. Default: a quarter of the reference's median length, but no more
     than 8 or than its shortest usual answer. With `goal.answer_words`, its lower end, up to 8."""
     temperature: float = Field(default=1.0, ge=0)
-    """0 is greedy, which needs `guards.enabled: false`."""
+    """0 is greedy, which in training needs `guards.enabled: false`."""
     top_k: int = Field(default=0, ge=0)
     """0 is off."""
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -236,11 +236,11 @@ class EvalConfig(Section):
 
 class LogConfig(Section):
     samples: int = Field(default=4, ge=0)
-    """Answers of each step written to `samples.jsonl`."""
+    """Answers of each step written to `samples.jsonl`, from as many prompts as there are."""
     print_answers_every: int = Field(default=0, ge=0)
     """Steps between printing those answers; 0 is never."""
     tensorboard: bool = False
-    """Write TensorBoard scalars."""
+    """Write the metrics, and tables of answers, for TensorBoard."""
     tensorboard_dir: Location | None = None
     """Default: `tensorboard/` in the run's folder."""
     wandb_project: str | None = None

@@ -13,7 +13,7 @@ class Finding:
     kind: Kind
     step: int
     message: str
-    """What was seen, the likely cause and the setting to change."""
+    """What was seen, and the setting to change."""
 
     def decided(self, action: Action, outcome: str = "") -> "Event":
         return Event(self.step, self.kind, action, f"{self.message} {outcome}".strip())
@@ -28,29 +28,29 @@ class Event:
 
 
 ADVICE: dict[Kind, str] = {
-    "eos_collapse": "The reward probably pays for ending early (`rlhf check` shows it), or the learning "
-    "rate is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate. "
-    "If short answers are wanted, set goal.answer_words.",
-    "repetition": "The reward may pay for saying a thing again, or the KL penalty may be too weak. Read the "
-    "best-scored answers, and fix the reward or set a lower kl.target.",
-    "no_stop": "The reward probably pays for length. Raise reward.cutoff_penalty, or "
-    "generation.max_answer_tokens if longer answers are wanted.",
+    "eos_collapse": "`rlhf check` shows whether the reward pays for ending early. If it does, fix it; if "
+    "not, raise kl.coefficient or lower actor.learning_rate. If short answers are wanted, set "
+    "goal.answer_words.",
+    "repetition": "`rlhf check` shows whether the reward pays for loops. If it does, fix it; if not, set a "
+    "lower kl.target.",
+    "no_stop": "Raise reward.cutoff_penalty, or generation.max_answer_tokens if longer answers are wanted.",
     "entropy_collapse": "The actor has stopped exploring, as it should once a task is solved. If this one "
     "is not, lower kl.target or set ppo.entropy_bonus.",
     "kl_blowup": "The actor is far from its reference. If its answers have got worse, lower "
     "actor.learning_rate or raise kl.coefficient.",
     "reward_saturation": "Look at the reward with `rlhf check`, and at reward.clip.",
-    "critic_divergence": "The critic's learning rate is probably too high. Lower critic.learning_rate.",
-    "non_finite": "The likely cause is overflow in 16-bit arithmetic, too high a learning rate or "
-    "damaged weights. Use train.dtype bf16 or fp32, or lower the learning rates.",
-    "gibberish": "The reward probably pays for characters or words whatever they mean, or the learning rate "
-    "is too high. Fix the reward, raise kl.coefficient or lower actor.learning_rate.",
-    "off_topic": "The reward probably does not care whether an answer fits its prompt. Add a reward that "
-    "does, or set a lower kl.target. If answers need not depend on the prompt, set goal.same_answers.",
-    "prompt_echo": "The reward probably pays for the prompt's own words. Fix the reward, or set a lower "
-    "kl.target. If answers are meant to quote the prompt, set guards.warn_only to [prompt_echo].",
-    "mode_collapse": "The reward probably has one favourite answer. Lower kl.target, or add a reward that "
-    "reads the prompt. If prompts rightly share an answer, set goal.same_answers.",
+    "critic_divergence": "Lower critic.learning_rate.",
+    "non_finite": "Use train.dtype bf16 or fp32, lower the learning rates, or check the starting weights.",
+    "gibberish": "`rlhf check` shows whether the reward pays for junk. If it does, fix it; if not, raise "
+    "kl.coefficient or lower actor.learning_rate.",
+    "off_topic": "Add a reward that reads the prompt, or set a lower kl.target. If answers need not depend "
+    "on the prompt, set goal.same_answers.",
+    "prompt_echo": "`rlhf check` shows whether the reward pays for an echo. If it does, fix it; if not, set "
+    "a lower kl.target. If answers are meant to quote the prompt, set guards.warn_only to [prompt_echo].",
+    "mode_collapse": "Lower kl.target, or add a reward that reads the prompt. If prompts rightly share an "
+    "answer, set goal.same_answers.",
+    "reward_hacked": "Change the reward so that this alone earns nothing. If it is wanted, list it in "
+    "goal.habits.",
     "reward_overoptimized": "The actor is learning the reward's flaws. The export goes back to the peak: "
     "set a lower kl.target or train.steps, or improve the reward.",
     "guards_oppose_reward": "Little can be learned while they disagree. If such answers are not wanted, "
@@ -58,7 +58,7 @@ ADVICE: dict[Kind, str] = {
     "sampler_mismatch": "The updates are computed for another model than the one that answers. Set "
     "train.fast_path=false or train.dtype=fp32, or keep texts within the model's original context length.",
 }
-"""The likely cause, and the setting to change."""
+"""What to change. A cause is named only by a detector that has measured it."""
 WARNINGS = (
     "reward_prefers_degenerate",
     "reward_collapse",

@@ -13,7 +13,7 @@ _CHUNK = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
 _LETTER = (
     "(?:[^\\W_]|[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff])"  # with combining marks
 )
-_WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}(?:['’]?{_LETTER})*")
+WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}(?:['’]?{_LETTER})*")
 _CLOSING_TAG = re.compile(r"</([\w-]+)>")
 _LOOP_TOKENS = 12
 """Fewer repeated tokens may be the digits of a number."""
@@ -22,7 +22,7 @@ _LOOP_TOKENS = 12
 def words(text: str, markers: Sequence[str] = COMMON_END_MARKERS) -> list[str]:
     """Runs of letters or digits, in lower case, less tags, end markers and their broken-off tails."""
     chunks = _CHUNK.findall(without_markup(text, markers))
-    return _WORD.findall(" ".join(c for c in chunks if not _is_marker_tail(c, markers)).lower())
+    return WORD.findall(" ".join(c for c in chunks if not _is_marker_tail(c, markers)).lower())
 
 
 def without_markup(text: str, markers: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """One prompt, as the actor and the rewards see it."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ Content = str | list[Message]
 
 HUMAN_CUE = "\n\nHuman:"
 ASSISTANT_CUE = "\n\nAssistant:"
+_LONGEST_SHOWN = 300
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Prompt:
     options: dict[str, Any] = field(default_factory=dict)
     """For a chat template: tools, documents, and switches such as enable_thinking."""
 
+    def shown_columns(self) -> dict[str, Any]:
+        """For a log or a page. A long value, such as a problem's tests, is cut off with an ellipsis."""
+        return {name: _shown(value) for name, value in self.columns.items() if value is not None}
+
     def conversation(self) -> list[Message]:
         return self.messages or [{"role": "user", "content": self.text}]
 
@@ -32,6 +38,13 @@ class Prompt:
         if is_prefilled(turns):
             return [*earlier, last | {"content": last["content"] + answer}]
         return [*turns, {"role": "assistant", "content": answer}]
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "…"
 
 
 def is_prefilled(messages: list[Message]) -> bool:

@@ -13,8 +13,9 @@ from rlhf.core.countdown import clock
 from rlhf.display.stage_tables import print_stage_check
 from rlhf.loop.result import Result
 from rlhf.reports.comparison import Comparison
-from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
+from rlhf.reports.outcome import Figures, before_and_after, gain_statement, habits_table, readings
 from rlhf.reports.terminal import printable
+from rlhf.reports.verdict import tone_of
 
 _LONGEST_QUOTE = 300
 _BARS = "▁▂▃▄▅▆▇█"
@@ -49,7 +50,8 @@ def _say(text: str, style: str, console: Console) -> None:
 def print_result(result: Result, console: Console) -> None:
     if result.evaluation:
         _print_before_and_after(result.evaluation, console)
-    _say(result.message, "bold red" if result.exit_code else "bold green", console)
+    verdict = f"{result.verdict.capitalize()}. " * bool(result.verdict)
+    _say(verdict + result.message, f"bold {tone_of(result.verdict)}", console)
     _say(f"Report: {result.output_dir / 'report.html'}", "dim", console)
 
 
@@ -61,8 +63,16 @@ def print_evaluation(evaluation: dict[str, Any], console: Console) -> None:
 
 def _print_before_and_after(evaluation: dict[str, Any], console: Console) -> None:
     console.print(as_table(before_and_after(evaluation)))
+    _print_habits(evaluation, console)
     if evaluation.get("examples"):
         print_examples(evaluation, console, quote)
+
+
+def _print_habits(outcome: dict[str, Any], console: Console) -> None:
+    if habits := habits_table(outcome):
+        console.print(as_table(habits))
+    elif "habits" in outcome:
+        _say("No habit was taken up or dropped.", "dim", console)
 
 
 def print_examples(outcome: dict[str, Any], console: Console, shown: Callable[[str], Text] = whole) -> None:
@@ -76,7 +86,7 @@ def print_examples(outcome: dict[str, Any], console: Console, shown: Callable[[s
 
 def print_export(export: dict[str, Any], console: Console) -> None:
     what = "adapter" if export["adapter"] else "model"
-    _say(f"Wrote the {what} of step {export['step']} to {export['path']}, with a model card.", "", console)
+    _say(f"Wrote the {what}, with the {export['weights']}, and its card to {export['path']}.", "", console)
     print_findings(export, console)
 
 
@@ -88,7 +98,8 @@ def print_audit(audit: dict[str, Any], console: Console) -> None:
         )
         for each in audit["worst"]:
             worst.add_row(quote(each["prompt"]), quote(each["answer"]), f"{each['decoding']}: {each['why']}")
-        console.print(as_table(figures), worst)
+        console.print(as_table(figures), *[worst] * bool(audit["worst"]))
+        _print_habits(audit, console)
     print_findings(audit, console)
 
 
@@ -189,5 +200,8 @@ def print_findings(outcome: dict[str, Any], console: Console) -> None:
         console.print(
             Text.assemble((finding["kind"], "bold red"), ": ", printable(finding["message"])), soft_wrap=True
         )
-    if not findings and not outcome.get("warnings"):
+    has_none = not (findings or outcome.get("warnings") or outcome.get("run_findings"))
+    if verdict := outcome.get("verdict"):
+        _say(f"{verdict.capitalize()}.{' No findings.' * has_none}", f"bold {tone_of(verdict)}", console)
+    elif has_none:
         console.print(Text("No findings.", "green"))

@@ -51,13 +51,14 @@ def _figures(survey: Survey, expected: Expected) -> dict[str, float]:
     return {
         **measures.summary([answer.stats for answer in sampled]),
         "words": fmean(len(answer.words) for answer in sampled),
-        "greedy_loops": fmean(answer.repeated > _MUCH for answer in greedy),
+        "greedy_loops": fmean([answer.repeated > _MUCH for answer in greedy] or [0]),
         **{name: estimate.mean if estimate else 0.0 for name, estimate in estimates.items()},
     }
 
 
 def _worst(survey: Survey) -> Iterator[tuple[Reading, str, str]]:
-    totals = zip(measures.surprises_beyond_format(survey.sampled), survey.sampled, strict=True)
+    read = [answer for answer in survey.sampled if answer.surprises]
+    totals = zip(measures.surprises_beyond_format(read), read, strict=True)
     by_token = [(total / len(answer.tokens), answer) for total, answer in totals if answer.words]
     for surprise, answer in sorted(by_token, key=lambda pair: -pair[0])[:3]:
         yield answer, "sampled", f"surprise {surprise:+.2f}"

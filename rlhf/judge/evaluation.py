@@ -1,23 +1,26 @@
-"""The actor against the reference on held-out prompts, with no floor."""
+"""Has the actor and the reference answer held-out prompts, with no floor, and scores their answers."""
 
-import math
-from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import takewhile
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any, NamedTuple
 
+from rlhf.config.goal import GoalConfig
 from rlhf.core.errors import RewardError
-from rlhf.core.estimate import Estimate
 from rlhf.core.streams import Stream
+from rlhf.data.prompt import Prompt
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Placed
 from rlhf.guards.measures import summary
 from rlhf.guards.reading import AnswerStats
-from rlhf.rewards.total import Reward
+from rlhf.habits.account import Account, account
+from rlhf.habits.pricing import WHOLE, Pricing
+from rlhf.habits.traits import Text
+from rlhf.judge.figures import Paired, Side, compare, examples
+from rlhf.rewards.total import Reward, Scores
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.sampler import Rollout, Sampler
-
-_EXAMPLES = 4
 
 
 class _Answers(NamedTuple):
@@ -27,105 +30,107 @@ class _Answers(NamedTuple):
     """This rank's share."""
 
 
+class Evaluated(NamedTuple):
+    report: dict[str, Any]
+    answers: Paired
+    """With their scores by the trained reward."""
+
+
 class Evaluator:
-    def __init__(self, sampler: Sampler, rewards: list[Reward], prompts: PromptSet, answers: int) -> None:
-        """`rewards` holds the trained one, and perhaps a second opinion."""
-        self._sampler, self._rewards = sampler, rewards
-        self._reference_scores: dict[Reward, list[float]] = {}
+    def __init__(
+        self,
+        sampler: Sampler,
+        rewards: list[Reward],
+        prompts: PromptSet,
+        answers: int,
+        samples: int | None = None,
+        is_greedy: bool = False,
+    ) -> None:
+        """`rewards` holds the trained one, and perhaps a second opinion.
+
+        With `samples`, `answers` counts prompts, and each is answered that often.
+        """
+        self._sampler, self._rewards, self._is_greedy = sampler, rewards, is_greedy
+        settings = sampler.unaided.settings.model_copy(update={"temperature": 0.0} if is_greedy else {})
+        self._distribution = replace(sampler.unaided, settings=settings)
+        self._reference_scores: dict[Reward, Scores] = {}
         self._reference: _Answers | None = None
         self._held_out = bool(prompts.held_out)
-        source = prompts.held_out or prompts.train
-        self._prompts = [source[index % len(source)] for index in range(sampler.whole_batch(answers))]
+        source: Sequence[Prompt] = prompts.held_out or prompts.train
+        asked = min(answers, len(source))
+        count = sampler.whole_batch(asked * samples if samples else answers)
+        self._prompts = [source[index % (asked if samples else len(source))] for index in range(count)]
 
     def evaluate(
         self, actor: Placed, admitted: Rollout | None = None, admitted_reference: Rollout | None = None
-    ) -> dict[str, Any]:
+    ) -> Evaluated:
         """Answers that an admission of these weights has sampled already are not sampled again."""
         before = self._reference = self._reference or self._answer(
             self._sampler.reference, admitted_reference
         )
         after = self._answer(actor, admitted)
         trained, *others = self._rewards
-        report, second = self._compare(trained, before, after), None
+        paired = self._scored(trained, before, after)
+        report, second = compare(paired), None
         for reward in others:
             try:
-                second = self._compare(reward, before, after) | {"error": None}
+                second = compare(self._scored(reward, before, after)) | {"error": None}
             except RewardError as error:  # training does not need it, and so goes on
-                second = self._summarise([], [], []) | {"error": str(error)}
+                second = compare(Paired.of_nothing()) | {"error": str(error)}
         report["actor"] |= summary(after.stats)
         report["reference"] |= summary(before.stats)
-        changed_first = sorted(range(len(self._prompts)), key=lambda i: after.texts[i] == before.texts[i])
-        return report | {
+        report |= {
             "held_out": self._held_out,
             "kl": fmean(answer.kl for answer in after.stats),
             "second_opinion": second,
-            "examples": [
-                {"prompt": self._prompts[i].text, "before": before.texts[i], "after": after.texts[i]}
-                for i in changed_first[:_EXAMPLES]
-            ],
+            "examples": examples(paired),
         }
+        return Evaluated(report, paired)
+
+    def habits(self, paired: Paired, goal: GoalConfig, step: int, note: Callable[[str], None]) -> Account:
+        """It needs the reward again, but not the models."""
+        reward, vocabulary = self._rewards[0], self._sampler.vocabulary
+
+        def by_name(scores: Scores) -> dict[str, list[float]]:
+            parts = scores.sources.items() if len(scores.sources) > 1 else ()
+            return {WHOLE: scores.total} | {n: [reward.weights[n] * s for s in own] for n, own in parts}
+
+        def score(rows: list[int], texts: list[str]) -> dict[str, list[float]]:
+            reward.seed(0)
+            return by_name(reward.score_texts([paired.prompts[i] for i in rows], texts, vocabulary.tokenizer))
+
+        before, after = ([Text.of(text, vocabulary.markers) for text in side.texts] for side in paired.sides)
+        pricing = Pricing(before, after, (by_name(paired.before.scores), by_name(paired.after.scores)), score)
+        prompts = [vocabulary.tokenizer.decode(prompt.tokens) for prompt in paired.prompts]
+        try:
+            return account(prompts, before, after, goal, pricing, step)
+        except RewardError as error:
+            note(f"What the habits buy is not known, since the reward failed on an edited answer. {error}")
+            return account(prompts, before, after, goal)
 
     def _answer(self, model: Placed, known: Rollout | None) -> _Answers:
         answers, ranks = _Answers([], [], []), self._sampler.ranks.size
-        if known and not known.fault:
+        if known and not known.fault and not self._is_greedy:
             pairs = zip(known.prompts, self._prompts, strict=False)
             each = len(list(takewhile(lambda pair: pair[0].tokens == pair[1].tokens, pairs))) // ranks
             answers = _Answers(known.texts[: each * ranks], known.stats[: each * ranks], known.answers[:each])
         if rest := self._prompts[len(answers.texts) :]:
-            more = self._sampler.roll_out(model, rest, Stream.EVALUATION, len(answers.texts))
+            more = self._sampler.roll_out(
+                model, rest, Stream.EVALUATION, len(answers.texts), self._distribution
+            )
             return _Answers(
                 answers.texts + more.texts, answers.stats + more.stats, answers.own + more.answers
             )
         return answers
 
-    def _compare(self, reward: Reward, before: _Answers, after: _Answers) -> dict[str, Any]:
-        def scores(answers: _Answers) -> list[float]:
+    def _scored(self, reward: Reward, before: _Answers, after: _Answers) -> Paired:
+        def scores(answers: _Answers) -> Scores:
             reward.seed(0)  # the same for both sides, at any step
-            return reward.score_answers(answers.own).total
+            return reward.score_answers(answers.own)
 
         if reward not in self._reference_scores:
             self._reference_scores[reward] = scores(before)
         pairs = zip(before.own, after.own, strict=True)
         same = self._sampler.ranks.join([old.tokens == new.tokens for old, new in pairs])
-        return self._summarise(self._reference_scores[reward], scores(after), same)
-
-    def _summarise(self, old: list[float], new: list[float], same: list[bool]) -> dict[str, Any]:
-        """The same answer is a tie, though another batch may round its score another way."""
-        scored = [index for index in range(len(new)) if math.isfinite(old[index] + new[index])]
-        spread = pstdev(old[index] for index in scored) if scored else math.nan
-        reward, reference_reward = (self._estimate(scores, scored) for scores in (new, old))
-        change = self._estimate([a - b for a, b in zip(new, old, strict=True)], scored)
-        won = [0.5 if tie or a == b else a > b for a, b, tie in zip(new, old, same, strict=True)]
-        wins = self._estimate(won, scored)
-        return {
-            "answers": len(scored),
-            "actor": {"reward": reward.mean, "reward_interval": _interval(reward)},
-            "reference": {
-                "reward": reference_reward.mean,
-                "reward_interval": _interval(reference_reward),
-                "reward_std": spread,
-            },
-            "gain": change.mean / spread if spread else math.nan,
-            "gain_interval": [end / spread if spread else math.nan for end in _interval(change)],
-            "raw_gain": change.mean,
-            "raw_gain_interval": _interval(change),
-            "win_rate": wins.mean,
-        }
-
-    def _estimate(self, values: list[float], rows: list[int]) -> Estimate:
-        """Answers to one prompt are not independent, so the error is at least that between prompts."""
-        if not rows:
-            return Estimate(math.nan, math.nan)
-        by_prompt = defaultdict(list)
-        for row in rows:
-            by_prompt[self._prompts[row].text].append(values[row])
-        overall = Estimate.of([values[row] for row in rows])
-        between = (
-            Estimate.of([fmean(group) for group in by_prompt.values()]).error if len(by_prompt) > 1 else 0.0
-        )
-        return Estimate(overall.mean, max(overall.error, between))
-
-
-def _interval(estimate: Estimate) -> list[float]:
-    """95%, by the normal approximation."""
-    return [estimate.mean - 1.96 * estimate.error, estimate.mean + 1.96 * estimate.error]
+        old, new = Side(before.texts, self._reference_scores[reward]), Side(after.texts, scores(after))
+        return Paired(self._prompts, old, new, same)

@@ -1,6 +1,5 @@
 """Has a finished run's last weights judged, exports those that are admitted, and says what they are."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -39,16 +38,26 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
             return _beside_the_healthy(supervisor, stop, earlier)
     message = _opening(supervisor, status, stop)
     if chosen is None:
-        return _ended(supervisor, status, None, f"{message} No {supervisor.lead} was exported.", None)
+        return _ended(supervisor, status, f"{message} No {supervisor.lead} was exported.", {})
     chosen, evaluation = _export(supervisor, chosen, went_back=chosen.snapshot is not last)
     if problem and not stop:
         _decide(supervisor, problem, "rollback", f"Back to the {chosen.snapshot}.")
+    habits, hacks = evaluation.habits(step) if evaluation and evaluation.habits else ([], [])
+    supervisor.recorder.decisions(supervisor.monitor.warn(hacks, always=True))
     if status != "degenerate":
-        message += f" {describe_export(supervisor.lead, chosen)}"
+        message += f" {describe_export(supervisor.lead, chosen, is_hacked=bool(hacks))}"
     lost_steps = chosen.snapshot.step < step or supervisor.state.rollbacks > 0
-    message += f" {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps)}"
-    report = evaluation.report | {"judge": chosen.verdict.reading} if evaluation else None
-    return _ended(supervisor, status, chosen.snapshot.step, message, report, chosen.verdict.warnings)
+    message += f" {describe_gain(evaluation, supervisor.monitor.has_warned, lost_steps, habits)}"
+    message += "".join(f" The reward is hacked (reward_hacked). {hack.message}" for hack in hacks)
+    report = evaluation and evaluation.report | {"judge": chosen.verdict.reading}
+    export = {
+        "exported_step": chosen.snapshot.step,
+        "exported": str(chosen.snapshot),
+        "learned": evaluation.has_learned if evaluation and evaluation.gain else None,
+        "evaluation": report | {"habits": habits} if report and evaluation and evaluation.habits else report,
+        "warnings": [asdict(each) for each in (*chosen.verdict.warnings, *hacks)],
+    }
+    return _ended(supervisor, status, message, export)
 
 
 def _final_check(supervisor: Supervisor, problems: list[Finding], verdict: Verdict) -> Finding | None:
@@ -113,8 +122,7 @@ def _beside_the_healthy(supervisor: Supervisor, problem: Event, earlier: dict[st
         f"The guards were off, and the model in {lead}_degenerate/ is degenerate ({problem.kind}). "
         f"{problem.message} {lead}/ still holds the healthy weights of step {exported}."
     )
-    warnings = [Finding(**each) for each in earlier.get("warnings", ())]
-    return _ended(supervisor, "degenerate", exported, message, earlier.get("evaluation"), warnings)
+    return _ended(supervisor, "degenerate", message, earlier)
 
 
 def _opening(supervisor: Supervisor, status: Status, stop: Event | None) -> str:
@@ -135,16 +143,11 @@ def _decide(supervisor: Supervisor, problem: Finding, action: Action, outcome: s
     return event
 
 
-def _ended(
-    supervisor: Supervisor,
-    status: Status,
-    exported: int | None,
-    message: str,
-    report: dict[str, Any] | None,
-    warnings: Sequence[Finding] = (),
-) -> Result:
+def _ended(supervisor: Supervisor, status: Status, message: str, export: dict[str, Any]) -> Result:
+    """`export` is what result.json says of the exported weights, if there are any."""
     recorder, step, code = supervisor.recorder, supervisor.progress.step, 0 if status == "completed" else 3
     supervisor.timeline.checkpoints.wait()
-    result = {"status": status, "steps": step, "exported_step": exported, "message": message}
-    recorder.ending(result | {"evaluation": report, "warnings": [asdict(each) for each in warnings]})
-    return Result(recorder.path, status, step, exported, message, recorder.events, report, code)
+    result: dict[str, Any] = {"exported_step": None, "evaluation": None, "warnings": []} | export
+    verdict = recorder.ending(result | {"status": status, "steps": step, "message": message})
+    exported, evaluation = result["exported_step"], result["evaluation"]
+    return Result(recorder.path, status, step, exported, message, recorder.events, evaluation, code, verdict)

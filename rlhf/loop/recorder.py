@@ -54,7 +54,7 @@ class Recorder:
             if countdown := self._countdown:
                 self.folder.write_progress(countdown.total_steps, countdown.seconds_left(row["step"]))
             if self._trackers:
-                self._trackers.log(row)
+                self._trackers.log(row, samples)
 
         self._ranks.on_main(on_main)
         self.observer.stepped(row, samples)
@@ -76,13 +76,18 @@ class Recorder:
     def log_sizes(self) -> dict[str, int]:
         return self._ranks.on_main(lambda: self.folder.log_sizes())
 
-    def ending(self, result: dict[str, Any]) -> None:
-        def on_main() -> None:
-            self.folder.write_json("result.json", result)
-            with writing(self.path / "report.html"):
-                write_page(diagnose(self.path), self.path / "report.html")
+    def ending(self, result: dict[str, Any]) -> str:
+        """Returns the verdict. It is the report's, which also reads what happened before a resume."""
 
-        self._ranks.on_main(on_main)
+        def on_main() -> str:
+            self.folder.write_json("result.json", result)
+            diagnosis = diagnose(self.path)
+            self.folder.write_json("result.json", result | {"verdict": diagnosis.verdict})
+            with writing(self.path / "report.html"):
+                write_page(diagnosis, self.path / "report.html")
+            return diagnosis.verdict
+
+        return self._ranks.on_main(on_main)
 
     def close(self) -> None:
         if self._trackers:

@@ -23,6 +23,8 @@ class Result:
     evaluation: dict[str, Any] | None = field(repr=False)
     """The exported actor against the reference, as `rlhf eval --json` gives it."""
     exit_code: int
+    verdict: str = ""
+    """As in result.json, the report and the model card, such as `healthy` or `reward hacked`."""
 
     def __fspath__(self) -> str:
         """So that a result can be given wherever a run's folder is wanted."""

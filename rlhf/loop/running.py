@@ -53,7 +53,9 @@ def _suspend(trainer: Trainer, cause: str, exit_code: int) -> Result:
     trainer.timeline.checkpoints.wait()
     step, folder = trainer.progress.step, trainer.recorder.path
     message = f"{cause} Step {trainer.timeline.saved_step} is saved in {folder}: go on with --resume."
-    trainer.recorder.ending(
+    verdict = trainer.recorder.ending(
         {"status": "interrupted", "steps": step, "exported_step": None, "message": message}
     )
-    return Result(folder, "interrupted", step, None, message, trainer.recorder.events, None, exit_code)
+    return Result(
+        folder, "interrupted", step, None, message, trainer.recorder.events, None, exit_code, verdict
+    )

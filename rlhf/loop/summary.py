@@ -1,8 +1,10 @@
 """What a finished run exported and gained, in a few sentences."""
 
 from collections.abc import Callable
+from typing import Any
 
 from rlhf.guards.limits import ONLY_REPORTED
+from rlhf.habits.habit import Habit
 from rlhf.loop.snapshots import Admitted
 from rlhf.loop.task import Evaluation
 
@@ -14,10 +16,10 @@ _CAUSES = {
 }
 
 
-def describe_export(lead: str, chosen: Admitted) -> str:
+def describe_export(lead: str, chosen: Admitted, is_hacked: bool) -> str:
     """Weights with a fault that a reader would see are not called healthy, even if they were admitted."""
     faults = [found for found in chosen.verdict.warnings if found.kind not in ONLY_REPORTED]
-    parts = [f"{lead}/ holds the {'' if faults else 'healthy '}{chosen.snapshot}."]
+    parts = [f"{lead}/ holds the {'' if faults or is_hacked else 'healthy '}{chosen.snapshot}."]
     for found in faults:
         if found.kind == "poor_start":
             parts.append(f"Its answers are not sound (poor_start): {found.message}")
@@ -28,7 +30,12 @@ def describe_export(lead: str, chosen: Admitted) -> str:
     return " ".join(parts)
 
 
-def describe_gain(evaluation: Evaluation | None, has_warned: Callable[[str], bool], lost_steps: bool) -> str:
+def describe_gain(
+    evaluation: Evaluation | None,
+    has_warned: Callable[[str], bool],
+    lost_steps: bool,
+    habits: list[dict[str, Any]],
+) -> str:
     if evaluation is None:
         return "Its gain was not measured: `rlhf eval` does that."
     if evaluation.gain is None or evaluation.has_learned:
@@ -36,8 +43,11 @@ def describe_gain(evaluation: Evaluation | None, has_warned: Callable[[str], boo
     causes = [cause for kind, cause in _CAUSES.items() if has_warned(kind)]
     if lost_steps:
         causes.append("its steps were skipped, or undone for the faults in events.jsonl")
-    if evaluation.gain.mean < -1.96 * evaluation.gain.error:
+    if evaluation.gain.interval[1] < 0:
         causes.append("it did worse than the starting model")
-    why = causes[0] if causes else "there may have been too few steps, or too low a learning rate"
+    why = f": {causes[0]}." if causes else ". More steps or a higher learning rate may help."
     unsure = " that these answers can show" * (evaluation.gain.mean > 0)
-    return f"{evaluation.statement} It learned nothing{unsure}: {why}."
+    if habits:
+        change = f"But it has changed: it is {Habit.from_json(habits[0])}."
+        return f"{evaluation.statement} It gained nothing{unsure}{why} {change}"
+    return f"{evaluation.statement} It learned nothing{unsure}{why}"

@@ -1,5 +1,6 @@
 """What the loop needs from whatever it trains."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Engine, Learner
 from rlhf.guards.history import StepNumbers
 from rlhf.guards.limits import Verdict
+from rlhf.habits.account import Account
 from rlhf.judge.judge import Look
 
 
@@ -48,10 +50,12 @@ class Evaluation:
     """The gain and its interval, in a sentence."""
     second_gain: Estimate | None = None
     second_error: str | None = None
+    habits: Callable[[int], Account] | None = None
+    """Finds and prices them, given the step to report. It calls the reward, so it is for the export alone."""
 
     @property
     def has_learned(self) -> bool:
-        return self.gain is not None and self.gain.mean > 1.96 * self.gain.error
+        return self.gain is not None and self.gain.is_positive
 
 
 class Task(Protocol):

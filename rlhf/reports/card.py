@@ -1,16 +1,21 @@
 """The model card of an export: the verdict, the figures and the settings."""
 
+import re
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
 from rlhf.config.sharing import shareable
-from rlhf.guards.limits import ONLY_REPORTED
-from rlhf.reports.outcome import Figures, before_and_after, gain_statement, readings
+from rlhf.reports.outcome import Figures, before_and_after, gain_statement, habits_table, readings
+from rlhf.reports.terminal import printable
 
 _OF_THE_MACHINE = ("output_dir", "log", "checkpoint")
 _LOCATIONS = ("model", "function", "path", "held_out_path")
+_MEANINGS = {
+    "degenerate": " Do not use this model.",
+    "stopped": " A guard ended the run, and these are the last weights that it admitted.",
+}
 _JUDGED = "The judge reads the form of the answers against the starting model's. It does not check that they"
 _FINE_TUNED = "That verdict is by the loss. Nothing has read the answers, or checked that they"
 
@@ -24,31 +29,32 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
     if not PurePath(base).is_absolute():
         heading["base_model"] = base.partition("@")[0]
     kept = {key: value for key, value in shareable(settings).items() if key not in _OF_THE_MACHINE}
-    what = "The LoRA adapter's weights" if export["adapter"] else "The weights"
+    what = "The LoRA adapter for the" if export["adapter"] else "The"
     rounded = " They were judged before being rounded to that type." * (export["dtype"] != "fp32")
     parts = [
         f"---\n{yaml.safe_dump(heading | {'tags': ['guarded-rlhf']}, sort_keys=False)}---",
         f"# {name}",
-        f"{what} of step {export['step']} of a run of guarded-rlhf, in {export['dtype']}.{rounded}",
+        f"{what} {export['weights']} of a run of guarded-rlhf, in {export['dtype']}.{rounded}",
         "## Verdict",
         *_verdict(export),
         f"{_FINE_TUNED if settings.get('task') == 'sft' else _JUDGED} are true or safe.",
         "## Settings",
         f"```yaml\n{yaml.safe_dump(_without_folders(kept), sort_keys=False, allow_unicode=True)}```",
     ]
-    return "\n\n".join(parts) + "\n"
+    card = "\n\n".join(parts) + "\n"
+    for model in filter(None, (base, settings.get("reference", {}).get("model"))):  # a finding may name it
+        card = card.replace(model, _without_folders(model, "model"))
+    return card
 
 
 def _verdict(export: dict[str, Any]) -> list[str]:
-    faults = {warning["kind"] for warning in export["warnings"]}.difference(ONLY_REPORTED)
-    heading = "**Admitted, with warnings.**" if faults else "**Healthy.**"
-    if "poor_start" in faults:
-        heading = "**Not sound: it has a fault of its starting model.**"
-    parts = ["**Degenerate. Do not use this model.**" if export["findings"] else heading]
-    parts += [f"- {each['kind']}: {each['message']}" for each in (*export["findings"], *export["warnings"])]
+    verdict = export["verdict"]
+    parts = [f"**{verdict.capitalize()}.{_MEANINGS.get(verdict, '')}**"]
+    named = [*export["findings"], *export["warnings"], *export["run_findings"]]
+    parts += [f"- {each['kind']}: {_as_text(each['message'])}" for each in named]
     if evaluation := export["evaluation"]:
-        parts += [gain_statement(evaluation)] if "gain" in evaluation else []
-        parts.append(_table(before_and_after(evaluation)))
+        parts += [_as_text(gain_statement(evaluation))] if "gain" in evaluation else []
+        parts += map(_table, filter(None, (before_and_after(evaluation), habits_table(evaluation))))
     elif export["judge"]:
         parts.append(
             _table(Figures(["Its gain was not measured", "Before", "After"], readings(export["judge"])))
@@ -58,7 +64,12 @@ def _verdict(export: dict[str, Any]) -> list[str]:
 
 def _table(figures: Figures) -> str:
     rows = [figures.columns, ["---"] * len(figures.columns), *figures.rows]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join(f"| {' | '.join(map(_as_text, row))} |" for row in rows)
+
+
+def _as_text(text: str) -> str:
+    """A habit is the model's own words, which may be Markdown or HTML."""
+    return re.sub(r"([\\|*\[\]<&])", r"\\\1", printable(text))
 
 
 def _without_folders(settings: Any, name: str = "") -> Any:

@@ -13,6 +13,7 @@ from rlhf.reports.diagnose import diagnose
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.outcome import UNIT, Figures, before_and_after, gain_of
 
+_HABITS_NAMED = 3
 _YARDSTICKS = ("reward.model", "reward.function", "reward.url", "reward.label", "reward.sum", "data.path")
 
 
@@ -74,12 +75,17 @@ def _results(run: Diagnosis) -> dict[str, str]:
     }
     if log.ending and log.ending.exported_step is not None:
         results["Exported step"] = f"{log.ending.exported_step:,}"
+        if log.ending.is_blend:
+            results["Exported step"] += f": the {log.ending.exported}"
     if log.evaluation:
-        if gain := gain_of(log.evaluation):
-            results |= {
-                "Gain": f"{gain.mean:+.2f}{' points' * (gain.unit != UNIT)}",
-                "95% interval": gain.interval,
-            }
         rows = before_and_after(log.evaluation).rows
         results |= {label: " → ".join(filter(None, figures)) for label, *figures in rows}
+        if gain := gain_of(log.evaluation):
+            results |= {
+                "Gain": f"{gain.mean:+.2f}{' points' * (not gain.is_in_sigma)}",
+                "95% interval": gain.interval,
+            }
+        if "habits" in log.evaluation:
+            named = [habit["description"] for habit in log.evaluation["habits"][:_HABITS_NAMED]]
+            results["Habits"] = "; ".join(named) or "none"
     return results

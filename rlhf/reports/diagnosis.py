@@ -6,6 +6,7 @@ from typing import Any
 from rlhf.core.findings import Finding
 from rlhf.reports.episodes import Episode
 from rlhf.reports.log import Log
+from rlhf.reports.verdict import tone_of, verdict_on
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,11 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        if end := self.log.ending:
+            has_habits = bool((self.log.evaluation or {}).get("habits"))
+            return verdict_on(end.status, end.warnings, end.learned, has_habits, bool(self.findings))
         if self.degenerate:
             return "degenerate"
-        if self.log.ending and self.log.ending.status == "interrupted":
-            return "interrupted"
-        if self.log.ending and self.log.ending.is_poor:
-            return "poor from the start"
         if not self.log.rows:
             return "no steps logged"
         if self.log.unjudged:
@@ -38,7 +38,7 @@ class Diagnosis:
 
     @property
     def tone(self) -> str:
-        return {"degenerate": "red", "healthy": "green"}.get(self.verdict, "yellow")
+        return tone_of(self.verdict)
 
     @property
     def summary(self) -> str:

@@ -109,6 +109,7 @@ class Sample:
     prompt: str
     answer: str
     reward: float | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,15 @@ class Ending:
     status: str
     message: str
     exported_step: int | None
-    is_poor: bool = False
-    """The export still has a fault of the starting model."""
+    warnings: tuple[str, ...] = ()
+    """The kinds of those about the export."""
+    learned: bool | None = None
+    exported: str = ""
+    """Which weights those are, in words."""
+
+    @property
+    def is_blend(self) -> bool:
+        return self.exported not in ("", f"weights of step {self.exported_step}")
 
 
 @dataclass(frozen=True)

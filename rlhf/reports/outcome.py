@@ -12,7 +12,7 @@ _READINGS = (
     ("Words in an answer", "words", ".1f"),
     ("Empty answers", "empty_share", ".0%"),
     ("Answers cut off by the length limit", "cutoff_share", ".0%"),
-    ("Words that are not repeats", "distinct_share", ".0%"),
+    ("Text that is said over again", "repeated_share", ".0%"),
     ("Oddness to the starting model (surprise)", "surprise", "+.2f"),
     ("Fit to the prompt (relevance)", "relevance", ".1f"),
     ("Likeliest answers that loop", "greedy_loops", ".0%"),
@@ -30,6 +30,10 @@ class Gain(NamedTuple):
     low: float
     high: float
     unit: str
+
+    @property
+    def is_in_sigma(self) -> bool:
+        return self.unit == UNIT
 
     @property
     def interval(self) -> str:
@@ -62,19 +66,44 @@ def prompts_of(evaluation: Evaluation) -> str:
 def gain_statement(evaluation: Evaluation) -> str:
     if (gain := gain_of(evaluation)) is None:
         return "It learned nothing that can be measured: the reward scored none of the held-out answers."
+    changes = {
+        name: " to ".join(_part(evaluation, side, name) for side in _SIDES) for name in parts_of(evaluation)
+    }
     before, after = (shown(evaluation[side]["reward"], ".3f") for side in _SIDES)
+    opening = f"The mean reward went from {before} to {after}"
+    if len(changes) > 1:
+        opening += f" ({', '.join(f'{name} from {change}' for name, change in changes.items())})"
+    elif changes and evaluation["pass_or_fail"]:
+        opening = "The reward '{}' went from {}".format(*changes.popitem())
     return (
-        f"The mean reward went from {before} to {after}. Gain on {prompts_of(evaluation)}: {gain.mean:+.2f} "
+        f"{opening}. Gain on {prompts_of(evaluation)}: {gain.mean:+.2f} "
         f"{gain.unit} (95% interval {gain.interval}, from {evaluation['answers']:,} answers)."
     )
+
+
+def parts_of(evaluation: Evaluation) -> list[str]:
+    """An older run, and a supervised one, has no parts."""
+    return list(evaluation.get("actor", {}).get("rewards", ()))
+
+
+def reward_rows(evaluation: Evaluation, label: str = "Reward") -> list[list[str]]:
+    """Each part of the reward in its own units, before its weight, with its 95% interval."""
+    return [
+        [f"{label}: {name}", *(_part(evaluation, side, name, with_interval=True) for side in _SIDES)]
+        for name in parts_of(evaluation)
+    ]
 
 
 def before_and_after(evaluation: Evaluation) -> Figures:
     if "table" in evaluation:  # a supervised task's
         return Figures(evaluation["table"]["columns"], evaluation["table"]["rows"])
-    scorers = (("Mean reward", evaluation), ("Mean second opinion", evaluation.get("second_opinion")))
-    rows = [[label, *(shown(by[side]["reward"], ".3f") for side in _SIDES)] for label, by in scorers if by]
+    rows = []
+    for label, by in (("reward", evaluation), ("second opinion", evaluation.get("second_opinion"))):
+        rows += reward_rows(by or {}, label.capitalize())
+        if by and len(parts_of(by)) != 1:
+            rows.append([f"Mean {label}", *(shown(by[side]["reward"], ".3f") for side in _SIDES)])
     rows += [
+        *_best_of_rows(evaluation),
         ["Beats the earlier answer (a tie is half)", "", shown(evaluation["win_rate"], ".0%")],
         ["Distance from the starting model (KL)", "", shown(evaluation["kl"], ".2f")],
     ]
@@ -83,10 +112,56 @@ def before_and_after(evaluation: Evaluation) -> Figures:
     )
 
 
+def habits_table(outcome: Evaluation) -> Figures | None:
+    habits = outcome.get("habits") or []
+    is_priced = any("gain_share" in habit for habit in habits)
+    rows = [
+        [
+            habit["description"] + " (wanted)" * habit["wanted"],
+            *(shown(habit[side], ".0%") for side in ("before", "after")),
+            *([_bought(habit)] if is_priced else []),
+        ]
+        for habit in habits
+    ]
+    columns = [
+        "Habit, as a share of answers",
+        "Before",
+        "After",
+        *["Share of the gain that it buys"] * is_priced,
+    ]
+    return Figures(columns, rows) if rows else None
+
+
+def _bought(habit: dict[str, Any]) -> str:
+    parts = [
+        f"{share:.0%} of {name}'s" for name, share in habit["gain_shares"].items() if (share or 0) >= 0.1
+    ]
+    return shown(habit["gain_share"], "z.0%") + f" ({', '.join(parts)})" * bool(parts)
+
+
+def _part(evaluation: Evaluation, side: str, name: str, with_interval: bool = False) -> str:
+    form = ".0%" if name in evaluation["pass_or_fail"] else ".3f"
+    low, high = (shown(end, form) for end in evaluation[side]["reward_intervals"][name])
+    return shown(evaluation[side]["rewards"][name], form) + f" ({low} to {high})" * with_interval
+
+
+def _best_of_rows(evaluation: Evaluation) -> list[list[str]]:
+    """For k of 1, 2, 4 and so on, and the most."""
+    actor = evaluation["actor"]
+    best_of = actor.get("best_of", {})
+    is_rate = best_of and evaluation["pass_or_fail"] and list(actor["rewards"].values()) == [actor["reward"]]
+    label, form = ("pass@{}", ".0%") if is_rate else ("Best reward of {}", ".3f")
+    return [
+        [label.format(k), *(shown(evaluation[side]["best_of"][k], form) for side in _SIDES)]
+        for k in best_of
+        if int(k).bit_count() == 1 or int(k) == len(best_of)
+    ]
+
+
 def readings(reading: dict[str, Any] | None) -> list[list[str]]:
     """The judge's figures for the reference and the actor."""
     return [
         [label, *(shown(reading[side][key], form) for side in _SIDES)]
         for label, key, form in _READINGS
-        if reading
+        if reading and key in reading["actor"]
     ]

@@ -16,7 +16,8 @@ from rlhf.core.errors import StorageError, first_line
 from rlhf.reports.comparison import Comparison
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.log import Log, Sample
-from rlhf.reports.outcome import before_and_after, gain_of, prompts_of
+from rlhf.reports.onsets import habits_with_onsets
+from rlhf.reports.outcome import before_and_after, gain_of, prompts_of, reward_rows
 from rlhf.reports.overlays import RUN_COLOURS, draw_overlays
 from rlhf.reports.plots import draw_plots, marked_steps
 from rlhf.reports.terminal import printable
@@ -36,7 +37,10 @@ def write_page(diagnosis: Diagnosis, destination: Path) -> None:
         diagnosis=diagnosis,
         log=log,
         name=log.path.resolve().name,
+        trained=_what_was_trained(log),
         facts=_facts(log),
+        rewards=reward_rows(evaluation or {}),
+        habits=habits_with_onsets(log),
         gain=evaluation and gain_of(evaluation),
         prompts=evaluation and prompts_of(evaluation),
         examples=evaluation and evaluation.get("examples"),
@@ -102,11 +106,21 @@ def _over_time(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for place in sorted(places) if steps for sample in steps[place][:SAMPLES_A_STEP]]
 
 
+def _what_was_trained(log: Log) -> list[str]:
+    """The model and the algorithm, where the log has its settings."""
+    task, actor = log.settings.get("task", "rl"), log.settings.get("actor")
+    if not (isinstance(actor, dict) and isinstance(model := actor.get("model"), str)):
+        return []
+    method = {"sft": "fine-tuning", "reward": "reward model"}.get(str(task))
+    return [model, method or str(log.settings.get("algorithm", "ppo")).upper()]
+
+
 def _facts(log: Log) -> list[tuple[str, str]]:
     facts = [(f"Last {log.step_name}", f"{log.rows[-1].step:,}")] if log.rows else []
     if log.ending:
-        facts.append(("Status", log.ending.status))
-        if log.ending.exported_step is not None:
+        if log.ending.is_blend:
+            facts.append(("Exported", log.ending.exported))
+        elif log.ending.exported_step is not None:
             facts.append(("Exported step", f"{log.ending.exported_step:,}"))
     if log.live:
         facts.append(("Time left", clock(log.live.seconds_left)))

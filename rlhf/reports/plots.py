@@ -25,6 +25,9 @@ COLOURS = {name: f"#01010{index}" for index, name in enumerate(_VARIABLES)}
 """Stand-ins, replaced in the SVG by the page's CSS variables, which follow light and dark."""
 _ACTION_COLOURS = {"warn": "amber", "tighten": "orange", "skip": "quiet", "rollback": "violet"}
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "font.size": 8, "lines.linewidth": 1.3}
+_ALWAYS = ("reward", "loss")
+"""That these have not moved is news too."""
+_OF_THE_OPTIMISER = ("actor_loss", "actor_grad_norm", "kl_coefficient", "learning_rate")
 _PLACE = (0.105, 0.12, 0.865, 0.81)
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
@@ -77,6 +80,7 @@ class Plot:
     svg: Markup
     key: dict[str, str]
     """Each entry's CSS class and text."""
+    has_moved: bool = True
 
 
 def drawing() -> AbstractContextManager[None]:
@@ -109,7 +113,7 @@ def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
 
     log, names = diagnosis.log, diagnosis.log.rows.names
     parts = [Panel(f"Reward: {name[7:]}", name) for name in sorted(names) if name.startswith("reward/")]
-    panels = [panel for panel in (*PANELS, *parts) if {panel.column, panel.companion} & names]
+    panels = [panel for panel in (PANELS[0], *parts, *PANELS[1:]) if {panel.column, panel.companion} & names]
     if not panels:
         return []
     plots = []
@@ -125,7 +129,7 @@ def draw_plots(diagnosis: Diagnosis) -> list[Plot]:
                 drawn.remove()
         if "eval/second_gain" in names:
             plots.insert(1, _gains_by_kl(new_axes(), log))
-    return plots
+    return sorted(plots, key=lambda plot: not plot.has_moved)
 
 
 def marked_steps(diagnosis: Diagnosis) -> dict[str, list[int]]:
@@ -195,7 +199,23 @@ def _plot(axes: "Axes", panel: Panel, log: Log) -> Plot:
         key["stop"] = "× not finite"
     if axes.get_yscale() != "linear":
         key["scale"] = "logarithmic scale"
-    return Plot(panel.title, latest, as_svg(axes), key)
+    is_telling = panel.column not in _OF_THE_OPTIMISER and _has_moved(panel, series if len(series) else dots)
+    return Plot(
+        panel.title, latest, as_svg(axes), key, is_telling or panel.column in _ALWAYS or len(broken) > 0
+    )
+
+
+def _has_moved(panel: Panel, series: np.ndarray) -> bool:
+    """Two of its quarters differ beyond their noise, and by enough to see."""
+    quarters = [part for part in np.array_split(series[:, 1], 4) if len(part)]
+    if len(quarters) < 2:
+        return False
+    low, high = (pick(quarters, key=np.mean) for pick in (min, max))
+    noise = math.sqrt(low.var() / len(low) + high.var() / len(high))
+    visible = 0.05 if panel.share else 0.1 * min(abs(low.mean()), abs(high.mean()))
+    return bool(
+        high.mean() - low.mean() > max(4 * noise, 0 if panel.column.startswith("reward") else visible)
+    )
 
 
 def scale(axes: "Axes", panel: Panel, values: np.ndarray) -> None:

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from rlhf.habits.habit import Habit
 from rlhf.reports.diagnosis import Diagnosis
 
 MAX_FINDINGS = 20
@@ -24,6 +25,8 @@ def print_verdict(diagnosis: Diagnosis, console: Console) -> None:
     verdict = (f"{diagnosis.verdict.capitalize()}. ", f"bold {colour}")
     console.print(Text.assemble(verdict, printable(diagnosis.summary)))
     console.print(Text(printable(f"{log.source}: {log.path}"), "dim"), soft_wrap=True)
+    for habit in (log.evaluation or {}).get("habits", ()):
+        console.print(Text(printable(f"Habit: {Habit.from_json(habit)}")))
     for finding in diagnosis.findings[:MAX_FINDINGS]:
         console.print()
         kind = (printable(finding.kind), f"bold {colour}")

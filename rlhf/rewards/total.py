@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,11 @@ class Scores:
     """NaN for an answer that got no usable score."""
     parts: dict[str, list[float | None]]
     """To be logged, by name: the unweighted parts of a sum, and the figures that functions report."""
+    sources: dict[str, list[float]] = field(default_factory=dict)
+    """The unweighted scores of each part, by name, also where there is only one. NaN is no score."""
+
+    def of_answer(self, index: int) -> dict[str, Any]:
+        return {"reward": self.total[index], "rewards": {n: own[index] for n, own in self.sources.items()}}
 
 
 class Reward:
@@ -95,12 +100,13 @@ class Reward:
     def score_answers(self, own: Sequence[Answer]) -> Scores:
         return self.score([a.prompt for a in own], [a.text for a in own], [a.tokens for a in own])
 
-    def score_texts(self, prompts: Sequence[Prompt], texts: Sequence[str], tokenizer: Any) -> list[float]:
+    def score_texts(self, prompts: Sequence[Prompt], texts: Sequence[str], tokenizer: Any) -> Scores:
         """Takes the whole batch on every rank. A rank with no share of it scores a copy."""
         rows = self._ranks.share([index % len(texts) for index in range(max(len(texts), self._ranks.size))])
         tokens = [tokenizer.encode(texts[row], add_special_tokens=False) for row in rows]
         scores = self.score([prompts[row] for row in rows], [texts[row] for row in rows], tokens)
-        return scores.total[: len(texts)]
+        sources = {name: own[: len(texts)] for name, own in scores.sources.items()}
+        return Scores(scores.total[: len(texts)], {}, sources)
 
     def score(self, prompts: Sequence[Prompt], texts: Sequence[str], tokens: Sequence[list[int]]) -> Scores:
         """Takes this rank's share, and returns the scores of the whole batch. Collective."""
@@ -113,9 +119,14 @@ class Reward:
             for reported in self._ranks.gather(self._context.figures):
                 for figure, values in reported.items():
                     figures.setdefault(f"{name}/{figure}" if self._is_sum else figure, []).extend(values)
-        weights = [self._scale * weight for weight, _ in self._sources.values()]
+        weights = list(self.weights.values())
         total = [_weighted(scores, weights) for scores in zip(*parts.values(), strict=True)]
-        return Scores(total, (parts if self._is_sum else {}) | figures)
+        sources = {name: [_weighted([score], [1.0]) for score in own] for name, own in parts.items()}
+        return Scores(total, (parts if self._is_sum else {}) | figures, sources)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: self._scale * weight for name, (weight, _) in self._sources.items()}
 
 
 def _weighted(scores: Sequence[float | None], weights: Sequence[float]) -> float:

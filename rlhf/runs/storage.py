@@ -72,13 +72,13 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN: it is written as null."""
-    return json.dumps(_finite(value), allow_nan=False, indent=indent)
+    """JSON has no NaN: it is written as null. What else it lacks, such as a date, is written as text."""
+    return json.dumps(_finite(value), allow_nan=False, indent=indent, default=str)
 
 
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

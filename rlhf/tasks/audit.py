@@ -1,6 +1,5 @@
 """Judges any model, from any trainer, against the one it started from."""
 
-from dataclasses import asdict
 from typing import Any
 
 from rlhf.config import with_overrides
@@ -8,6 +7,7 @@ from rlhf.config.yaml_file import Overrides
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.runs.from_memory import on_disk_for_now
+from rlhf.tasks.audit_answers import audit_outcome
 from rlhf.tasks.rl.parts import load_sampler
 from rlhf.tasks.stored_run import start_alone
 
@@ -25,8 +25,7 @@ def audit(model: Any, reference: Any, data: Any, overrides: Overrides, observer:
         actor, sampler = load_sampler(inputs, engine, observer.note, trainable=False)
     observer.note("Reading the answers of both models")
     prompts = inputs.prompts
-    verdict = Judge(inputs.config, sampler, prompts.train, []).verdict(actor, 0)
-    found = {"findings": verdict.findings, "warnings": verdict.warnings}
-    return {name: [asdict(each) for each in findings] for name, findings in found.items()} | (
-        verdict.reading or {}
-    )
+    judge = Judge(inputs.config, sampler, prompts.train, [])
+    verdict = judge.verdict(actor, 0)
+    read = (judge.held_out_reference, verdict.rollout) if verdict.rollout else ()
+    return audit_outcome(verdict, [rollout.readings for rollout in read if rollout], inputs.config.goal)

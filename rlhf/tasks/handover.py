@@ -20,6 +20,8 @@ from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.reports.card import model_card
+from rlhf.reports.diagnose import diagnose
+from rlhf.reports.verdict import verdict_of
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, export_adapter
 from rlhf.runs.storage import replacing_folder
@@ -50,6 +52,7 @@ def hand_over(
             outcome = _copy_export(run, draft, adapter)
         if dtype != "fp32":
             _convert(draft, DTYPES[dtype])
+        outcome = {"weights": f"weights of step {run.shown_step}", "run_findings": []} | outcome
         outcome |= {"path": str(folder), "step": run.shown_step, "adapter": adapter, "dtype": dtype}
         (draft / "README.md").write_text(model_card(folder.name, run.settings, outcome), encoding="utf-8")
     return outcome
@@ -62,12 +65,22 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     if not source.is_dir():
         raise InputError(f"{run.path} has stored no adapter/. Name a checkpoint with --step.")
     shutil.copytree(source, draft, dirs_exist_ok=True)
-    findings = []
-    if run.result["status"] == "degenerate" and not (run.path / "actor_degenerate").is_dir():
-        findings = [{"kind": "degenerate", "step": run.shown_step, "message": run.result["message"]}]
-    evaluation = run.result.get("evaluation") or {}
-    verdict = {"findings": findings, "warnings": run.result.get("warnings", [])}
-    return verdict | {"evaluation": evaluation or None, "judge": evaluation.get("judge")}
+    diagnosis, evaluation = diagnose(run.path), run.result.get("evaluation") or {}
+    outcome: dict[str, Any] = {"findings": [], "warnings": run.result.get("warnings", [])}
+    outcome |= {"evaluation": evaluation or None, "judge": evaluation.get("judge")}
+    if weights := run.result.get("exported"):
+        outcome["weights"] = weights
+    if (run.path / "actor_degenerate").is_dir():  # the run's verdict is about that one
+        return outcome | {"verdict": verdict_of(evaluation | outcome)}
+    if diagnosis.verdict == "degenerate":
+        outcome["findings"] = [{"kind": "degenerate", "step": run.shown_step, "message": diagnosis.summary}]
+    own = {warning["kind"] for warning in outcome["warnings"]}
+    earlier = [
+        asdict(each) | {"message": f"During training, at step {each.step}: {each.message}"}
+        for each in diagnosis.findings
+        if each.kind not in own
+    ]
+    return outcome | {"verdict": diagnosis.verdict, "run_findings": earlier}
 
 
 def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
@@ -93,7 +106,8 @@ def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> 
 
 def _outcome(verdict: Verdict, evaluation: dict[str, Any] | None) -> dict[str, Any]:
     findings, warnings = ([asdict(each) for each in group] for group in (verdict.findings, verdict.warnings))
-    return {"findings": findings, "warnings": warnings, "evaluation": evaluation, "judge": verdict.reading}
+    outcome = {"findings": findings, "warnings": warnings, "evaluation": evaluation, "judge": verdict.reading}
+    return outcome | {"verdict": verdict_of(outcome)}
 
 
 def _convert(folder: Path, dtype: torch.dtype) -> None:

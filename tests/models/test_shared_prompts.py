@@ -164,7 +164,7 @@ def test_an_evaluation_from_the_judges_answers_equals_one_that_samples_its_own(w
                 weight.data += 0.003 * torch.randn(weight.shape, generator=chance)
             admitted = task.verdict(1, "admit").rollout, task.judge.held_out_reference
             assert all(admitted)
-            return task.evaluator.evaluate(task.actor, *(admitted if reuse else ()))
+            return task.evaluator.evaluate(task.actor, *(admitted if reuse else ())).report
 
     reused, own = evaluated(True), evaluated(False)
     assert reused["examples"] == own["examples"]

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from rlhf.config.schema import LogConfig
 from rlhf.core.errors import InputError, StorageError
 from rlhf.runs.trackers import Trackers, check_trackers
+
+
+SAMPLE = {"prompt": "2+2?", "answer": "<b>4", "reward": 1, "rewards": {"right": 1}, "columns": {"answer": 4}}
 
 
 def curves(folder):
@@ -27,6 +31,17 @@ def test_numbers_reach_tensorboard_before_it_is_closed(tmp_path):
         "updates": [(2, 4.0)],
     }
     trackers.close()
+
+
+def test_answers_reach_tensorboard_as_a_table_of_text(tmp_path):
+    trackers = Trackers(LogConfig(tensorboard=True), tmp_path, {}, 0)
+    for step in range(1, 12):
+        trackers.log({"step": step}, [SAMPLE])
+    trackers.close()
+    tables = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/text_summary")
+    assert [table.step for table in tables] == [1, 10]
+    table = tables[0].tensor_proto.string_val[0].decode()
+    assert all(cell in table for cell in ("reward/right", "data/answer", "&lt;b&gt;4"))
 
 
 def test_a_resumed_run_replaces_the_steps_after_its_checkpoint(tmp_path):
@@ -72,9 +87,11 @@ def test_wandb_records_a_run_offline(tmp_path, monkeypatch):
     trackers = Trackers(LogConfig(wandb_project="ppo"), tmp_path, settings, 0)
     assert wandb.run.config["sum"] == [{"url": "http://127.0.0.1/score"}]
     trackers.log({"step": 2, "reward": 0.5})
-    trackers.log({"step": 1, "reward": 0.8125, "kl": None})
+    trackers.log({"step": 1, "reward": 0.8125, "kl": None}, [SAMPLE])
     assert (wandb.run.project, wandb.run.config["seed"]) == ("ppo", 7)
     trackers.close()
     wandb.teardown()
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"0.8125" in record.read_bytes()
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/samples*")
+    assert json.loads(table.read_text())["data"] == [["2+2?", "<b>4", 1, 1, "4"]]

@@ -14,8 +14,9 @@ from rlhf.core.findings import Event
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.live import read_live
 from rlhf.reports.log import Ending, Log, LogFile, Row, Rows, Sample, number, numbers
-from rlhf.reports.outcome import before_and_after, gain_of
+from rlhf.reports.outcome import before_and_after, gain_of, habits_table
 from rlhf.reports.run_findings import diagnose_run
+from rlhf.reports.verdict import has_gained
 
 METRICS = "metrics.jsonl"
 STATUSES = ("completed", "stopped", "degenerate", "interrupted")
@@ -47,6 +48,7 @@ def diagnose_folder(folder: Path) -> Diagnosis:
     ]
     reference = numbers(_document(folder / "reference.json", notes))
     result, settings = _document(folder / "result.json", notes), _settings(folder / "config.yaml")
+    evaluation = _evaluation(result, notes)
     is_live = rows and not result
     log = Log(
         folder,
@@ -55,9 +57,9 @@ def diagnose_folder(folder: Path) -> Diagnosis:
         samples=_samples(folder / "samples.jsonl"),
         events=events,
         reference={name: value for name, value in reference.items() if math.isfinite(value)},
-        ending=_ending(result),
+        ending=_ending(result, evaluation),
         guarded=(folder / "events.jsonl").is_file() or (folder / "reference.json").is_file(),
-        evaluation=_evaluation(result, notes),
+        evaluation=evaluation,
         settings=settings,
         live=read_live(folder, rows[-1].step, rows[-1].values.get("reward")) if is_live else None,
         notes=notes,
@@ -122,20 +124,23 @@ def _document(path: Path, notes: list[str]) -> Record:
     return {}
 
 
-def _ending(result: Record) -> Ending | None:
+def _ending(result: Record, evaluation: Record | None) -> Ending | None:
     if result.get("status") not in STATUSES:
         return None
     step, message = result.get("exported_step"), str(result.get("message") or "")
     warnings = result["warnings"] if isinstance(result.get("warnings"), list) else []
-    is_poor = any(isinstance(each, dict) and each.get("kind") == "poor_start" for each in warnings)
-    return Ending(result["status"], message, step if isinstance(step, int) else None, is_poor)
+    kinds = tuple(str(each.get("kind")) for each in warnings if isinstance(each, dict))
+    learned, exported = result.get("learned", has_gained(evaluation)), str(result.get("exported") or "")
+    return Ending(
+        result["status"], message, step if isinstance(step, int) else None, kinds, learned, exported
+    )
 
 
 def _evaluation(result: Record, notes: list[str]) -> Record | None:
     if not (evaluation := result.get("evaluation")):
         return None
     try:
-        before_and_after(evaluation), gain_of(evaluation)
+        before_and_after(evaluation), gain_of(evaluation), habits_table(evaluation)
     except (LookupError, TypeError, ValueError, AttributeError):
         notes.append("The evaluation in result.json is not whole, and was left out.")
         return None
@@ -154,7 +159,11 @@ def _samples(path: Path) -> list[Sample]:
         return []
     return [
         Sample(
-            record["step"], str(record.get("prompt") or ""), record["answer"], number(record.get("reward"))
+            record["step"],
+            str(record.get("prompt") or ""),
+            record["answer"],
+            number(record.get("reward")),
+            record["columns"] if isinstance(record.get("columns"), dict) else {},
         )
         for record in map(_record, _spread_lines(path))
         if record is not None and isinstance(record.get("answer"), str)

@@ -1,7 +1,8 @@
 """One step of RL: sample answers, score them, shape the scores, update."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ from rlhf.algorithms.registry import ALGORITHMS
 from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
+from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine, Learner
 from rlhf.guards.history import StepNumbers
 from rlhf.guards.limits import Verdict
@@ -67,7 +69,12 @@ class RLTask:
             return []
         rollout, scores = baseline.rollout, baseline.calibrate(self.parts.reward)
         self.algorithm.calibrate(rollout.answers)
-        score = partial(self.parts.reward.score_texts, tokenizer=self.parts.sampler.vocabulary.tokenizer)
+
+        def score(prompts: Sequence[Prompt], texts: Sequence[str]) -> list[float]:
+            return self.parts.reward.score_texts(
+                prompts, texts, self.parts.sampler.vocabulary.tokenizer
+            ).total
+
         profile = profile_reward(score, rollout.prompts, rollout.texts, scores, junk_pairs, self.config.goal)
         self.reward_profile = profile
         return profile.findings(baseline.floor > 2 or baseline.holds_back_two_words) if profile else []
@@ -98,9 +105,7 @@ class RLTask:
             self._held_back(rollout, scores),
             self._sampler_disagrees(updates),
         )
-        shown = zip(rollout.prompts[: self.config.log.samples], rollout.texts, scores.total, strict=False)
-        samples = [{"step": plan.step, "prompt": p.text, "answer": text, "reward": r} for p, text, r in shown]
-        return Step(row, samples, numbers)
+        return Step(row, self._samples(plan.step, rollout, scores), numbers)
 
     def roll_out(self, position: int, redraw: int = 0, with_kl: bool = True) -> Rollout:
         # The floor is watched against the reference's wish to end, and PPO's rows always hold the KL.
@@ -129,7 +134,9 @@ class RLTask:
         if not self.config.eval.answers:
             return None
         admitted = admission.rollout if admission else None
-        return as_evaluation(self.evaluator.evaluate(self.actor, admitted, self.judge.held_out_reference))
+        report, answers = self.evaluator.evaluate(self.actor, admitted, self.judge.held_out_reference)
+        habits = partial(self.evaluator.habits, answers, self.config.goal, note=self._note)
+        return replace(as_evaluation(report), habits=habits)
 
     def export(self, learner: str, folder: Path) -> None:
         model, vocabulary, ranks = self.learners[learner], self.parts.sampler.vocabulary, self.engine.ranks
@@ -137,6 +144,16 @@ class RLTask:
         write(model, vocabulary, folder, ranks)
         if folder.name == "actor" and can_export_adapter(model):
             export_adapter(model, vocabulary, folder.with_name("adapter"), ranks)
+
+    def _samples(self, step: int, rollout: Rollout, scores: Scores) -> list[dict[str, Any]]:
+        """One answer from each group, before a second from any."""
+        rows = sorted(range(len(rollout.prompts)), key=lambda row: row % self.config.answers_per_prompt)
+        return [
+            {"step": step, "prompt": rollout.prompts[row].text, "answer": rollout.texts[row]}
+            | scores.of_answer(row)
+            | {"columns": rollout.prompts[row].shown_columns()}
+            for row in rows[: self.config.log.samples]
+        ]
 
     def _held_back(self, rollout: Rollout, scores: Scores) -> list[tuple[float, str]]:
         held = zip(scores.total, map(self.baseline.held_back_for, rollout.readings), strict=True)

@@ -6,10 +6,9 @@ from statistics import StatisticsError, correlation, fmean
 from typing import Any, NamedTuple
 
 from rlhf.config.reward import JUNK_KINDS
-from rlhf.core.estimate import Estimate
+from rlhf.core.estimate import Estimate, wilson_interval
 from rlhf.loop.task import Evaluation
 
-_Z = 1.96
 _WORTH_SAYING = 0.25
 
 
@@ -39,7 +38,7 @@ def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
         "longer_wins_accuracy": fmean(_won(*pair.lengths) for pair in pairs),
         "length_correlation": _length_correlation(pairs),
         "junk_win_rates": junk,
-        "learned": gain.mean > _Z * gain.error,
+        "learned": gain.is_positive,
     }
     low, high = report["accuracy_interval"]
     where = f"{len(pairs):,} {'held-out' if held_out else 'training'} pairs"
@@ -57,11 +56,6 @@ def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
         statement += f" Junk often scores as high as the chosen answer: {', '.join(winners)}."
     row = {"accuracy": accuracy} | {f"junk/{kind}": rate for kind, rate in junk.items()}
     return Evaluation(report, row, accuracy, gain, statement)
-
-
-def wilson_interval(share: float, count: int) -> list[float]:
-    spread = _Z * math.sqrt(share * (1 - share) * count + _Z**2 / 4)
-    return [(share * count + _Z**2 / 2 + sign * spread) / (count + _Z**2) for sign in (-1, 1)]
 
 
 def _won(first: float, second: float) -> float:
