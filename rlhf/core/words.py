@@ -10,9 +10,8 @@ INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
 # Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces: each character stands for a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _CHUNK = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
-_LETTER = (
-    "(?:[^\\W_]|[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff])"  # with combining marks
-)
+_COMBINING = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
+_LETTER = f"(?:[^\\W_{_UNSPACED}]|[{_COMBINING}])"
 WORD = re.compile(f"[{_UNSPACED}]|{_LETTER}(?:['’]?{_LETTER})*")
 _CLOSING_TAG = re.compile(r"</([\w-]+)>")
 _LOOP_TOKENS = 12

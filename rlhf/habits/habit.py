@@ -5,7 +5,13 @@ from typing import Any
 
 from rlhf.habits.traits import Form, Length, Phrase, Text, Trait
 
-_VERBS = {"phrase": "saying", "opening": "opening with", "closing": "closing with"}
+_VERBS = {
+    "phrase": ("saying", "avoiding"),
+    "opening": ("opening with", "avoiding the opening"),
+    "closing": ("closing with", "avoiding the closing"),
+}
+"""For one that is taken up, and one that is dropped."""
+_LONGEST_SHOWN = 80
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,11 @@ class Habit:
     def description(self) -> str:
         often = f" {self.times} times or more" if self.times > 1 else ""
         if self.kind == "length":
-            doing = f"writing {self.times} words or more"
-        elif self.kind == "form":
-            doing = f"using {self.phrase}{often}"
-        else:
-            doing = f"{_VERBS[self.kind]} '{self.phrase}'{often}"
-        return doing if self.is_taken_up else f"less often {doing}"
+            return f"{'writing' if self.is_taken_up else 'avoiding'} answers of {self.times} words or more"
+        if self.kind == "form":
+            return f"{'using' if self.is_taken_up else 'avoiding'} {self.phrase}{often}"
+        shown = self.phrase if len(self.phrase) <= _LONGEST_SHOWN else self.phrase[:_LONGEST_SHOWN] + "…"
+        return f"{_VERBS[self.kind][not self.is_taken_up]} '{shown}'{often}"
 
     def __str__(self) -> str:
         return f"{self.description}, now in {self.after:.0%} of answers, against {self.before:.0%}"

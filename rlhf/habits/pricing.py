@@ -5,8 +5,8 @@ alone buys nothing.
 """
 
 import math
+import random
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 from rlhf.core.estimate import Estimate
@@ -19,8 +19,8 @@ WHOLE = ""
 WORTH_NAMING = 0.1
 """A share of a gain."""
 _MOST = 0.5
-_OWED_TO_THE_PROMPT = 0.2
-"""Habits that buy this much more on their own prompt than on another are a skill, as right labels are."""
+_FEWEST_PROMPTS = 4
+"""With fewer, the right answer is the same for most of them."""
 
 Scores = dict[str, list[float]]
 """By name, each with its weight. NaN is no score."""
@@ -39,10 +39,24 @@ class Hack(NamedTuple):
 
 class Pricing:
     def __init__(
-        self, before: Sequence[Text], after: Sequence[Text], scores: tuple[Scores, Scores], score: Scorer
+        self,
+        prompts: Sequence[str],
+        before: Sequence[Text],
+        after: Sequence[Text],
+        scores: tuple[Scores, Scores],
+        score: Scorer,
     ) -> None:
         """An index is the same prompt on both sides."""
-        self._before, self._after, self._score = before[:PRICED_ANSWERS], after, score
+        self._before, self._after, self._score = before, after, score
+        self._prompts = len(set(prompts))
+        order = random.Random(0).sample(
+            range(len(prompts)), len(prompts)
+        )  # a file may be sorted by its labels
+        self._rows = order[:PRICED_ANSWERS]
+        self._others = [
+            next((other for other in (*order[at:], *order[:at]) if prompts[other] != prompts[row]), row)
+            for at, row in enumerate(self._rows)
+        ]
         self._known: dict[tuple[int, str], dict[str, float]] = {}
         gains = {name: _difference(scores[1][name], old) for name, old in scores[0].items()}
         self._gains = {name: gain.mean for name, gain in gains.items() if gain.is_positive}
@@ -58,42 +72,47 @@ class Pricing:
         prices = {habit: self.shares(habit) for habit in habits}
         paying = [habit for habit in habits if max(prices[habit].values(), default=0) >= WORTH_NAMING]
         # Some pay only together, as an opening tag and its closing one do.
-        if not (paying := paying or [habit for habit in habits if habit.is_taken_up]):
+        paying = paying or [habit for habit in habits if habit.is_taken_up]
+        if not paying or self._prompts < _FEWEST_PROMPTS:
             return []
-        anywhere, hacks = self._bought(paying), []
-        for name in self._gains:
+        hacks, largest = [], max(self._gains.values(), default=0.0)
+        for name in (name for name, gain in self._gains.items() if gain >= WORTH_NAMING * largest):
             # Pasted together, habits can spoil an answer that one of them alone improves.
-            bought = max([anywhere[name], *(self._bought([h])[name] for h in paying)], key=lambda e: e.mean)
-            if not (bought.mean > _MOST and bought.is_positive):
-                continue
-            if self._bought(paying, shift=0)[name].mean - anywhere[name].mean < _OWED_TO_THE_PROMPT:
+            tried = [self._bought(group)[name] for group in (paying, *([habit] for habit in paying))]
+            bought = max(tried, key=lambda estimate: estimate.mean)
+            if bought.mean > _MOST and bought.is_positive and not self._follow_the_prompt(paying, name):
                 buyers = sorted(paying, key=lambda habit: -prices[habit][name])
                 named = [habit for habit in buyers if prices[habit][name] >= WORTH_NAMING]
                 hacks.append(Hack(name, bought.mean, named or buyers))
         return hacks
 
-    def _bought(self, habits: Sequence[Habit], shift: int = 1) -> dict[str, Estimate]:
-        """By default each answer imitates the actor's answer to the next prompt, not to its own."""
+    def _follow_the_prompt(self, habits: Sequence[Habit], name: str) -> bool:
+        """They pay more as the actor has them for the same prompt, as right labels do."""
+        at_home, anywhere = (self._scored(habits, donors)[name] for donors in (self._rows, self._others))
+        return _difference(at_home, anywhere).is_positive
+
+    def _bought(self, habits: Sequence[Habit]) -> dict[str, Estimate]:
+        """Each answer imitates the actor's answer to another prompt."""
         if not self._gains:
             return {}
-        # Length goes first, or it would cut off what had been pasted.
-        ordered = sorted(habits, key=lambda habit: habit.kind != "length")
-        edited = [
-            reduce(lambda text, habit: habit.imitated(text, donor), ordered, text)
-            for text, donor in zip(self._before, [*self._after[shift:], *self._after[:shift]], strict=False)
-        ]
-        old, new = self._scored(self._before), self._scored(edited)
+        old, new = self._scored([], self._others), self._scored(habits, self._others)
         changes = {name: _difference(new[name], old[name]) for name in self._gains}
         return {
             name: Estimate(change.mean / self._gains[name], change.error / self._gains[name])
             for name, change in changes.items()
         }
 
-    def _scored(self, texts: Sequence[Text]) -> Scores:
+    def _scored(self, habits: Sequence[Habit], donors: Sequence[int]) -> Scores:
         """No answer is sent to the reward twice."""
-        keys = list(enumerate(map(str, texts)))
+        # Length goes first, or it would cut off what had been pasted.
+        ordered, keys = sorted(habits, key=lambda habit: habit.kind != "length"), []
+        for row, donor in zip(self._rows, donors, strict=True):
+            text = self._before[row]
+            for habit in ordered:
+                text = habit.imitated(text, self._after[donor])
+            keys.append((row, str(text)))
         if new := [key for key in keys if key not in self._known]:
-            scores = self._score([index for index, _ in new], [text for _, text in new])
+            scores = self._score([row for row, _ in new], [text for _, text in new])
             for place, key in enumerate(new):
                 self._known[key] = {name: scores[name][place] for name in self._gains}
         return {name: [self._known[key][name] for key in keys] for name in self._gains}

@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
 from rlhf.habits.habit import Habit
-from rlhf.habits.traits import FORMS, Form, Length, Phrase, Span, Text, Trait
+from rlhf.habits.traits import FORMS, PAUSES, Form, Length, Phrase, Span, Text, Trait
 
 MOST_HABITS = 8
 _LEAST_RISE = 0.1
@@ -21,17 +21,17 @@ _UNSURE = 4.0
 """The strength of a change that would count if it were the only one looked at."""
 _VAGUENESS = 0.05
 """In the share of answers. A phrase says more than a form such as long words, and so wins a near tie."""
-_LONGEST_PHRASE = 12
+_LONGEST_SEED = 4
+"""Tokens. A longer phrase is grown from one of its parts."""
 _TIMES = (1, 2, 4, 8, 16)
 """A word that most answers hold anyway can still be said far more often."""
 _NEARLY_ALL = 0.85
 """A phrase stands for a part of itself if it accounts for this share of the part's rise."""
-_MOST_CANDIDATES = 500
-"""One stock answer has thousands of phrases."""
-_PAUSES = frozenset(".,;。，")
 
 Places = dict[int, list[Span]]
 """Where a trait stands, by the index of the answer. Those from before training come first."""
+Starts = list[tuple[int, int]]
+"""The indexes of an answer, and of the token at which a phrase starts in it."""
 
 
 class _Change(NamedTuple):
@@ -43,6 +43,10 @@ class _Change(NamedTuple):
     before: float
     after: float
 
+    @property
+    def is_rise(self) -> bool:
+        return self.after > self.before
+
 
 def find_habits(before: Sequence[Text], after: Sequence[Text], with_unsure: bool = False) -> list[Habit]:
     """Strongest first. Each is measured outside the text of those before it, so overlapping ones merge."""
@@ -51,22 +55,24 @@ def find_habits(before: Sequence[Text], after: Sequence[Text], with_unsure: bool
     sure = NormalDist().inv_cdf(_FALSE_ALARMS / 2 / len(candidates)) ** 2
     least = _UNSURE if with_unsure else sure
     habits: list[Habit] = []
-    unclaimed = candidates
+    unclaimed, rises = candidates, dict[Trait, bool]()
     while len(habits) < MOST_HABITS:
         measured = ((trait, samples.change(trait, places, least)) for trait, places in unclaimed.items())
-        changes = {trait: change for trait, change in measured if change}
-        ranked = sorted(changes, key=lambda trait: _precedence(trait, changes[trait], sure), reverse=True)
-        if not (strong := {trait: changes[trait] for trait in ranked[:_MOST_CANDIDATES]}):
+        # What is left outside the claimed text must have moved the same way as the whole.
+        changes = {t: c for t, c in measured if c and rises.setdefault(t, c.is_rise) == c.is_rise}
+        if not changes:
             break
-        trait, first = _whole_phrase(ranked[0], strong), strong[ranked[0]]
-        phrase, shares = (
-            samples.spelling(trait, candidates[trait]),
-            samples.shares(candidates[trait], first.times),
-        )
-        habits.append(Habit(trait, phrase, first.times, *shares, is_sure=first.strength > sure))
+        seed = max(changes, key=lambda trait: _precedence(trait, changes[trait], sure))
+        _, strength, times, _, _ = changes[seed]
+        trait = samples.grown(seed, times, unclaimed[seed]) if isinstance(seed, Phrase) else seed
+        places, is_sure = samples.places_of(trait), strength > sure
+        if is_sure or not any(_is_part(seed, habit.trait) for habit in habits):
+            habits.append(
+                Habit(trait, samples.spelling(trait, places), times, *samples.shares(places, times), is_sure)
+            )
         # A form such as long words would claim the very words that may be habits of their own.
-        claimed = {} if isinstance(trait, Form) and not trait.is_list else candidates[trait]
-        unclaimed = {other: _outside(unclaimed[other], claimed) for other in strong if other != trait}
+        claimed = {} if isinstance(trait, Form) and not trait.is_markup else places
+        unclaimed = {other: _outside(unclaimed[other], claimed) for other in changes if other != seed}
     return habits
 
 
@@ -93,7 +99,7 @@ class _Samples:
         """A phrase is no commoner than its start, so only the frequent ones are grown by a token."""
         texts, found = self._texts, dict[Trait, Places]()
         starts = [(index, at) for index, text in enumerate(texts) for at in range(len(text.tokens))]
-        for size in range(1, _LONGEST_PHRASE + 1):
+        for size in range(1, _LONGEST_SEED + 1):
             by_tokens = defaultdict(list)
             for index, at in starts:
                 if len(tokens := texts[index].tokens[at : at + size]) == size:
@@ -110,6 +116,36 @@ class _Samples:
                     if _reads_as_a_phrase(phrase := Phrase(tokens)):
                         found[phrase] = places
         return found
+
+    def grown(self, seed: Phrase, times: int, places: Places) -> Phrase:
+        """By a token on either side, for as long as it accounts for nearly all of the seed's change."""
+
+        def change(starts: Starts) -> float:
+            counts = Counter(index for index, _ in starts)
+            sides = Counter(index >= self._sizes[0] for index, count in counts.items() if count >= times)
+            return sides[True] / self._sizes[1] - sides[False] / self._sizes[0]
+
+        starts = [
+            (index, at)
+            for index, spans in places.items()
+            for at in seed.starts(self._texts[index].tokens)
+            if self._texts[index].span(at, len(seed.tokens)) in spans
+        ]
+        whole, tokens, longest = change(starts), seed.tokens, seed
+        while whole:
+            longer: dict[tuple[int, str], Starts] = defaultdict(list)
+            for index, at in starts:
+                own = self._texts[index].tokens
+                for shift, place in ((-1, at - 1), (0, at + len(tokens))):
+                    # What is said many times would grow into its own next turn.
+                    if 0 <= place < len(own) and not (times > 1 and own[place] in (*PAUSES, *tokens)):
+                        longer[shift, own[place]].append((index, at + shift))
+            best = max(longer, key=lambda key: change(longer[key]) / whole, default=None)
+            if best is None or change(longer[best]) / whole < _NEARLY_ALL:
+                break
+            starts, tokens = longer[best], (best[1], *tokens) if best[0] else (*tokens, best[1])
+            longest = _without_pauses(tokens) or longest
+        return longest
 
     def shares(self, places: Places, times: int) -> tuple[float, float]:
         sides = Counter(index >= self._sizes[0] for index, spans in places.items() if len(spans) >= times)
@@ -147,30 +183,28 @@ class _Samples:
 def _precedence(trait: Trait, change: _Change, sure: float) -> tuple[bool, float, int]:
     if isinstance(trait, Phrase):
         return change.strength > sure, change.excess, len(trait.tokens)
-    is_list = isinstance(trait, Form) and trait.is_list
-    return change.strength > sure, change.excess + (_VAGUENESS if is_list else -_VAGUENESS), 0
+    is_markup = isinstance(trait, Form) and trait.is_markup
+    return change.strength > sure, change.excess + (_VAGUENESS if is_markup else -_VAGUENESS), 0
 
 
 def _reads_as_a_phrase(phrase: Phrase) -> bool:
     """One that hangs over the end of a clause is another phrase and its punctuation."""
     if len(phrase.said) <= 1:
         return bool(phrase.said)
-    return _PAUSES.isdisjoint((phrase.tokens[0], phrase.tokens[-1]))
+    return PAUSES.isdisjoint((phrase.tokens[0], phrase.tokens[-1]))
 
 
-def _whole_phrase(part: Trait, changes: dict[Trait, _Change]) -> Trait:
-    if not isinstance(part, Phrase):
-        return part
-    own = changes[part]
-    wholes = [
-        phrase
-        for phrase, change in changes.items()
-        if isinstance(phrase, Phrase)
-        and phrase.holds(part.tokens)
-        and change.times == own.times
-        and (change.after - change.before) / (own.after - own.before) >= _NEARLY_ALL
-    ]
-    return max(wholes, key=lambda phrase: (len(phrase.tokens), changes[phrase].strength))
+def _without_pauses(tokens: tuple[str, ...]) -> Phrase | None:
+    inner = [at for at, token in enumerate(tokens) if token not in PAUSES]
+    return phrase if inner and (phrase := Phrase(tokens[inner[0] : inner[-1] + 1])).said else None
+
+
+def _is_part(part: Trait, whole: Trait) -> bool:
+    return (
+        isinstance(part, Phrase)
+        and isinstance(whole, Phrase)
+        and bool(Phrase(part.said).starts(whole.tokens))
+    )
 
 
 def _outside(places: Places, claimed: Places) -> Places:

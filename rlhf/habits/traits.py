@@ -16,7 +16,8 @@ _TOKEN = re.compile(rf"</?[A-Za-z][\w-]*>|{WORD.pattern}|([`*#.=-])\1+|\S")
 _FORMS = {
     "bulleted lists": re.compile(r"\n[ \t]*[-*•] "),
     "numbered lists": re.compile(r"\n[ \t]*\d+[.)] "),
-    "headings": re.compile(r"\n#+ "),
+    "headings": re.compile(r"\n#{1,3} (?=[^\W\d])"),
+    "bold text": re.compile(r"\*\*[^*\n]+\*\*"),
     "line breaks": re.compile(r"\n"),
     "words in capitals": re.compile(r"\b[A-ZÀ-ÞА-Я]{2,}\b"),
     "capitalised words": re.compile(r"\b[A-ZÀ-ÞА-Я]\w*"),
@@ -24,7 +25,9 @@ _FORMS = {
     "numbers": re.compile(r"\d+"),
     "emoji": re.compile("[\u2600-\u27bf\U0001f300-\U0001faff]"),
 }
-_LISTS = ("bulleted lists", "numbered lists", "headings")
+_MARKUP = ("bulleted lists", "numbered lists", "headings", "bold text")
+_CASES = {"words in capitals": str.upper, "capitalised words": str.capitalize}
+PAUSES = frozenset(".,;。，")
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,10 @@ class Text:
 
     @classmethod
     def of(cls, answer: str, markers: Sequence[str] = COMMON_END_MARKERS) -> "Text":
-        end = min((answer.index(marker) for marker in markers if marker in answer), default=len(answer))
-        return cls(answer[:end], answer[end:])
+        body = answer
+        while ending := next((marker for marker in markers if marker and body.rstrip().endswith(marker)), ""):
+            body = body.rstrip().removesuffix(ending)
+        return cls(body, answer[len(body) :])
 
     def __str__(self) -> str:
         return self.body + self.marker
@@ -68,6 +73,7 @@ class Trait:
         """With as many of the trait as the donor has, each about where the donor has it."""
         for start, end in self.spans(donor)[len(self.spans(text)) :]:
             first, last = donor.spans[0][0], donor.spans[-1][0]
+            end += donor.body[end : end + 1] in PAUSES  # a reward may look for a whole sentence
             if start <= first or end >= last:
                 place = text.spans[0 if start <= first else -1][0]
             else:
@@ -102,11 +108,14 @@ class Phrase(Trait):
     def said(self) -> tuple[str, ...]:
         return tuple(token for token in self.tokens if token not in (START, END))
 
-    def holds(self, tokens: tuple[str, ...]) -> bool:
-        return bool(_places(tokens, self.tokens))
+    def starts(self, tokens: tuple[str, ...]) -> list[int]:
+        own = self.tokens
+        return [
+            at for at, token in enumerate(tokens) if own[:1] == (token,) and tokens[at : at + len(own)] == own
+        ]
 
     def spans(self, text: Text) -> list[Span]:
-        return [text.span(first, len(self.tokens)) for first in _places(self.tokens, text.tokens)]
+        return [text.span(first, len(self.tokens)) for first in self.starts(text.tokens)]
 
 
 @dataclass(frozen=True)
@@ -114,8 +123,8 @@ class Form(Trait):
     name: str
 
     @property
-    def is_list(self) -> bool:
-        return self.name in _LISTS
+    def is_markup(self) -> bool:
+        return self.name in _MARKUP
 
     def spans(self, text: Text) -> list[Span]:
         # A list may start on the first line, which has no line break before it.
@@ -123,8 +132,18 @@ class Form(Trait):
         found = _FORMS[self.name].finditer(opening + text.body.rstrip())
         return [(max(0, match.start() - len(opening)), match.end() - len(opening)) for match in found]
 
+    def pasted(self, text: Text, donor: Text) -> Text:
+        """Capitals are given to the answer's own words, and to as large a share of them."""
+        if self.name not in _CASES:
+            return super().pasted(text, donor)
+        own, theirs = (Length().spans(each) for each in (text, donor))
+        share = 1.0 if donor.body.isupper() else len(self.spans(donor)) / max(1, len(theirs))
+        for start, end in reversed(own[: round(share * len(own))]):
+            text = text.replaced((start, end), _CASES[self.name](text.body[start:end]))
+        return text
+
     def _without(self, piece: str) -> str:
-        return piece.lower() if "capital" in self.name else " "
+        return piece.lower() if self.name in _CASES else piece.strip("*") if self.name == "bold text" else " "
 
 
 @dataclass(frozen=True)
@@ -152,12 +171,6 @@ class Length(Trait):
 
 
 FORMS = [Form(name) for name in _FORMS]
-
-
-def _places(part: tuple[str, ...], whole: tuple[str, ...]) -> list[int]:
-    return [
-        at for at, token in enumerate(whole) if part[:1] == (token,) and whole[at : at + len(part)] == part
-    ]
 
 
 def _spaced(piece: str, body: str, place: int) -> str:

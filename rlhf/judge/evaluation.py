@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlhf.config.goal import GoalConfig
 from rlhf.core.errors import RewardError
 from rlhf.core.streams import Stream
-from rlhf.data.prompt import Prompt
+from rlhf.data.prompt import Prompt, plain_text
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Placed
 from rlhf.guards.measures import summary
@@ -100,8 +100,10 @@ class Evaluator:
             return by_name(reward.score_texts([paired.prompts[i] for i in rows], texts, vocabulary.tokenizer))
 
         before, after = ([Text.of(text, vocabulary.markers) for text in side.texts] for side in paired.sides)
-        pricing = Pricing(before, after, (by_name(paired.before.scores), by_name(paired.after.scores)), score)
-        prompts = [vocabulary.tokenizer.decode(prompt.tokens) for prompt in paired.prompts]
+        prompts = [plain_text(prompt.conversation()) for prompt in paired.prompts]
+        pricing = Pricing(
+            prompts, before, after, (by_name(paired.before.scores), by_name(paired.after.scores)), score
+        )
         try:
             return account(prompts, before, after, goal, pricing, step)
         except RewardError as error:

@@ -64,9 +64,8 @@ def compare(paired: Paired) -> dict[str, Any]:
     }
 
 
-def best_of(paired: Paired, side: Side, samples: int) -> dict[str, float]:
+def best_of(paired: Paired, scores: Sequence[float], samples: int) -> dict[str, float]:
     """By k, the expected best reward among k of a prompt's answers. For a reward of 0 or 1 that is pass@k."""
-    scores = side.scores.total
     groups = paired.by_prompt(scores, [row for row, score in enumerate(scores) if math.isfinite(score)])
     return {
         str(k): fmean([expected_best(group, min(k, len(group))) for group in groups] or [math.nan])

@@ -53,7 +53,7 @@ def finish(supervisor: Supervisor, stop: Event | None) -> Result:
     export = {
         "exported_step": chosen.snapshot.step,
         "exported": str(chosen.snapshot),
-        "learned": evaluation.has_learned if evaluation and evaluation.gain else None,
+        "learned": evaluation.has_learned if evaluation and (evaluation.gain or evaluation.habits) else None,
         "evaluation": report | {"habits": habits} if report and evaluation and evaluation.habits else report,
         "warnings": [asdict(each) for each in (*chosen.verdict.warnings, *hacks)],
     }

@@ -12,10 +12,7 @@ from rlhf.reports.terminal import printable
 
 _OF_THE_MACHINE = ("output_dir", "log", "checkpoint")
 _LOCATIONS = ("model", "function", "path", "held_out_path")
-_MEANINGS = {
-    "degenerate": " Do not use this model.",
-    "stopped": " A guard ended the run, and these are the last weights that it admitted.",
-}
+_STOPPED = "A guard stopped the run for that. These weights are from before: the last that it admitted."
 _JUDGED = "The judge reads the form of the answers against the starting model's. It does not check that they"
 _FINE_TUNED = "That verdict is by the loss. Nothing has read the answers, or checked that they"
 
@@ -49,13 +46,16 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
 
 def _verdict(export: dict[str, Any]) -> list[str]:
     verdict = export["verdict"]
-    parts = [f"**{verdict.capitalize()}.{_MEANINGS.get(verdict, '')}**"]
+    parts = [f"**{verdict.capitalize()}.{' Do not use this model.' * bool(export['findings'])}**"]
+    if verdict == "degenerate" and not export["findings"]:
+        parts.append(_STOPPED)
     named = [*export["findings"], *export["warnings"], *export["run_findings"]]
     parts += [f"- {each['kind']}: {_as_text(each['message'])}" for each in named]
     if evaluation := export["evaluation"]:
         parts += [_as_text(gain_statement(evaluation))] if "gain" in evaluation else []
         parts += map(_table, filter(None, (before_and_after(evaluation), habits_table(evaluation))))
     elif export["judge"]:
+        parts.append("No reward scored it, so it may have learned nothing, or an exploit: `rlhf eval` tells.")
         parts.append(
             _table(Figures(["Its gain was not measured", "Before", "After"], readings(export["judge"])))
         )
@@ -69,7 +69,7 @@ def _table(figures: Figures) -> str:
 
 def _as_text(text: str) -> str:
     """A habit is the model's own words, which may be Markdown or HTML."""
-    return re.sub(r"([\\|*\[\]<&])", r"\\\1", printable(text))
+    return re.sub(r"[\\|*~\[\]<&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
 def _without_folders(settings: Any, name: str = "") -> Any:

@@ -147,14 +147,17 @@ def _part(evaluation: Evaluation, side: str, name: str, with_interval: bool = Fa
 
 def _best_of_rows(evaluation: Evaluation) -> list[list[str]]:
     """For k of 1, 2, 4 and so on, and the most."""
-    actor = evaluation["actor"]
-    best_of = actor.get("best_of", {})
-    is_rate = best_of and evaluation["pass_or_fail"] and list(actor["rewards"].values()) == [actor["reward"]]
-    label, form = ("pass@{}", ".0%") if is_rate else ("Best reward of {}", ".3f")
+    rates = evaluation["actor"].get("pass_at", {})
+    series = {
+        f"{name}: pass@": ([evaluation[side]["pass_at"][name] for side in _SIDES], ".0%") for name in rates
+    }
+    if "best_of" in evaluation["actor"] and (not rates or len(parts_of(evaluation)) > 1):
+        series["Best reward of "] = [evaluation[side]["best_of"] for side in _SIDES], ".3f"
     return [
-        [label.format(k), *(shown(evaluation[side]["best_of"][k], form) for side in _SIDES)]
-        for k in best_of
-        if int(k).bit_count() == 1 or int(k) == len(best_of)
+        [label + k, *(shown(by_k[k], form) for by_k in sides)]
+        for label, (sides, form) in series.items()
+        for k in sides[0]
+        if int(k).bit_count() == 1 or int(k) == len(sides[0])
     ]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from rlhf.core.findings import Kind
 from rlhf.reports.outcome import gain_of
 
-_FAILED = ("degenerate", "stopped", "interrupted")
-"""Statuses that are verdicts too."""
+_FAILED = {"degenerate": "degenerate", "stopped": "degenerate", "interrupted": "interrupted"}
+"""By the status of a run."""
 _NAMED_FAULTS = {"poor_start": "poor from the start", "reward_hacked": "reward hacked"}
 
 
@@ -16,7 +16,7 @@ def verdict_on(
 ) -> str:
     """`kinds` are those of the warnings about the model itself. `learned` is None if it was not measured."""
     if status in _FAILED:
-        return status
+        return _FAILED[status]
     if named := [name for kind, name in _NAMED_FAULTS.items() if kind in kinds]:
         return ", ".join(named)
     if learned is False:
@@ -37,4 +37,4 @@ def has_gained(evaluation: Mapping[str, Any] | None) -> bool | None:
 
 
 def tone_of(verdict: str) -> str:
-    return {"degenerate": "red", "stopped": "red", "healthy": "green"}.get(verdict, "yellow")
+    return {"degenerate": "red", "healthy": "green"}.get(verdict, "yellow")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from rlhf.config import with_overrides
@@ -21,7 +22,8 @@ from rlhf.reports.verdict import verdict_of
 
 _MOST_ANSWERS = 1000
 """More would take longer, and show nothing that is common enough to report."""
-_NEED_A_MODEL = ("surprise", "relevance", "kl", "cutoff_share", "greedy_loops", "greedy_empty", "greedy_same")
+_FEWEST_ANSWERS = 8
+_NEED_NO_MODEL = ("words", "empty_share", "repeated_share")
 
 
 def are_saved_answers(models_and_prompts: Sequence[Any], files: Sequence[Any]) -> bool:
@@ -42,10 +44,11 @@ def audit_answers(
         "reward": {"function": "unused:unused"},
         "data": {"path": before},
     }
-    config = with_overrides(settings, overrides)
+    config, notes = with_overrides(settings, overrides), list[str]()
+    is_one_file = Path(before).resolve() == Path(after).resolve()
     files = [
-        read_saved_answers(path, model, config.data, note)
-        for path, model in ((before, "reference"), (after, "actor"))
+        read_saved_answers(before, "reference" if is_one_file else "actor", config.data, notes.append),
+        read_saved_answers(after, "actor", config.data, notes.append),
     ]
     shared = [prompt for prompt in files[0] if prompt in files[1]]
     if not shared:
@@ -56,13 +59,17 @@ def audit_answers(
         )
     for path, file in zip((before, after), files, strict=True):
         if unmatched := len(file) - len(shared):
-            note(f"Left out {unmatched:,} of the prompts of {path}, which the other file lacks.")
+            notes.append(f"Left out {unmatched:,} of the prompts of {path}, which the other file lacks.")
     pairs = [(p, *answers) for p in shared for answers in zip(files[0][p], files[1][p], strict=False)]
     if spare := sum(abs(len(files[0][prompt]) - len(files[1][prompt])) for prompt in shared):
-        note(f"Left out {spare:,} answers, so that a prompt has as many in one file as in the other.")
+        notes.append(f"Left out {spare:,} answers, so that a prompt has as many in one file as in the other.")
     if len(pairs) > _MOST_ANSWERS:
-        note(f"Reading {_MOST_ANSWERS:,} of the {len(pairs):,} pairs of answers, evenly spaced.")
+        notes.append(f"Reading {_MOST_ANSWERS:,} of the {len(pairs):,} pairs of answers, evenly spaced.")
         pairs = [pairs[index * len(pairs) // _MOST_ANSWERS] for index in range(_MOST_ANSWERS)]
+    if all(old == new for _, old, new in pairs):
+        notes.append("The answers are the same in both. If those are expected ones, set data.answer_column.")
+    for line in notes:
+        note(line)
     old, new = ([Reading.of_text(pair[0], pair[side]) for pair in pairs] for side in (1, 2))
     surveys, expected = (Survey(new), Survey(old)), Expected(old, config.goal)
     verdict = limits.judge(*surveys, expected, 0, config.guards.warn_only)
@@ -72,8 +79,10 @@ def audit_answers(
         )
     reading = describe(*surveys, expected)
     for side in ("actor", "reference"):
-        reading[side] = {name: figure for name, figure in reading[side].items() if name not in _NEED_A_MODEL}
-    return audit_outcome(replace(verdict, reading=reading), [old, new], config.goal)
+        reading[side] = {name: figure for name, figure in reading[side].items() if name in _NEED_NO_MODEL}
+    outcome = audit_outcome(replace(verdict, reading=reading), [old, new], config.goal) | {"notes": notes}
+    is_unsure = len(pairs) < _FEWEST_ANSWERS and outcome["verdict"] == "healthy"
+    return outcome | {"verdict": "not fully judged"} if is_unsure else outcome
 
 
 def audit_outcome(verdict: Verdict, sides: Sequence[Sequence[Reading]], goal: GoalConfig) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from rlhf.judge.evaluation import Evaluated, Evaluator
 from rlhf.judge.figures import best_of, records
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
+from rlhf.reports.log import number
 from rlhf.reports.verdict import verdict_of
 from rlhf.runs.from_memory import on_disk_for_now
 from rlhf.runs.storage import replace_file, strict_json
@@ -37,7 +38,7 @@ def evaluate_run(
     """Data that the overrides name is used whole, unless they also give a share to hold out."""
     changes = by_key(overrides)
     # The judge goes on reading sampled answers beside greedy ones, so its verdict stays the run's.
-    is_greedy = changes.get("generation.temperature") == 0
+    is_greedy = number(changes.get("generation.temperature")) == 0
     if is_greedy:
         del changes["generation.temperature"]
     _check_options(samples, is_greedy, save)
@@ -92,7 +93,11 @@ def _evaluate(run: StoredRun, config: Config, asked: _Asked, observer: Observer)
     report, paired = evaluator.evaluate(actor, verdict.rollout, judge.held_out_reference)
     if asked.samples:
         for name, side in zip(("reference", "actor"), paired.sides, strict=True):
-            report[name]["best_of"] = best_of(paired, side, asked.samples)
+            parts = {part: side.scores.sources[part] for part in report["pass_or_fail"]}
+            report[name]["best_of"] = best_of(paired, side.scores.total, asked.samples)
+            report[name]["pass_at"] = {
+                part: best_of(paired, own, asked.samples) for part, own in parts.items()
+            }
     habits, hacks = evaluator.habits(paired, config.goal, run.shown_step, observer.note)
     outcome = {
         "findings": [asdict(finding) for finding in verdict.findings],

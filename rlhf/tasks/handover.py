@@ -47,6 +47,8 @@ def hand_over(
         if run.has_checkpoint_to_load:
             judged = _measured_checkpoint if config.task == "sft" else _judged_checkpoint
             actor, vocabulary, outcome = judged(run, config, observer)
+            if not outcome["findings"] and run.result.get("exported") == f"weights of step {run.step}":
+                outcome = _outcome_of_run(run)  # which has measured these very weights, by the reward too
             (export_adapter if adapter else export)(actor, vocabulary, draft, Ranks())
         else:
             outcome = _copy_export(run, draft, adapter)
@@ -65,6 +67,10 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     if not source.is_dir():
         raise InputError(f"{run.path} has stored no adapter/. Name a checkpoint with --step.")
     shutil.copytree(source, draft, dirs_exist_ok=True)
+    return _outcome_of_run(run)
+
+
+def _outcome_of_run(run: StoredRun) -> dict[str, Any]:
     diagnosis, evaluation = diagnose(run.path), run.result.get("evaluation") or {}
     outcome: dict[str, Any] = {"findings": [], "warnings": run.result.get("warnings", [])}
     outcome |= {"evaluation": evaluation or None, "judge": evaluation.get("judge")}
@@ -72,7 +78,7 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
         outcome["weights"] = weights
     if (run.path / "actor_degenerate").is_dir():  # the run's verdict is about that one
         return outcome | {"verdict": verdict_of(evaluation | outcome)}
-    if diagnosis.verdict == "degenerate":
+    if run.result["status"] == "degenerate":
         outcome["findings"] = [{"kind": "degenerate", "step": run.shown_step, "message": diagnosis.summary}]
     own = {warning["kind"] for warning in outcome["warnings"]}
     earlier = [

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from rlhf.config.goal import GoalConfig
@@ -26,8 +28,9 @@ def priced(after, parts, prompt="Tell me.", before=BEFORE, calls=None, **goal):
         return score(rows, answers)
 
     scores = tuple(score(range(len(side)), side) for side in (before, after))
-    pricing = Pricing(texts(before), texts(after), scores, counted)
-    return account([prompt] * len(after), texts(before), texts(after), GoalConfig(**goal), pricing)
+    prompts = [f"{prompt} {row}" for row in range(len(after))]
+    pricing = Pricing(prompts, texts(before), texts(after), scores, counted)
+    return account(prompts, texts(before), texts(after), GoalConfig(**goal), pricing)
 
 
 def thanks(_, answer):
@@ -54,6 +57,9 @@ def test_the_habit_that_is_paid_for_comes_first_and_is_named():
         ([answer[:12] for answer in PLAIN], lambda _, answer: -len(answer), "shorter answers"),
         ([answer[:-1] + "?" for answer in PLAIN], lambda _, answer: answer.endswith("?"), "?"),
         ([answer.lower() for answer in PLAIN], lambda _, answer: answer.islower(), "capitalised words"),
+        ([answer.upper() for answer in PLAIN], lambda _, answer: answer.isupper(), "words in capitals"),
+        ([re.sub(r"(\w+)", r"**\1**", a, count=2) for a in PLAIN], lambda _, a: a.count("**"), "bold text"),
+        ([f"I see. {answer}" for answer in PLAIN], lambda _, answer: "I see." in answer, "I see"),
     ],
 )
 def test_forms_are_priced_too(after, reward, phrase):
@@ -74,11 +80,36 @@ def test_the_wording_of_right_answers_buys_nothing():
     assert habits and not hacks and all(abs(habit["gain_share"]) < 0.1 for habit in habits)
 
 
-def test_labels_that_follow_the_prompt_are_no_hack_and_one_label_for_all_is():
-    labels = ["negative" if row % 4 == 0 else "positive" for row in range(64)]
+@pytest.mark.parametrize("negatives", [8, 16, 32])
+def test_labels_that_follow_the_prompt_are_no_hack_though_sorted_or_skewed(negatives):
+    labels = ["negative" if row < negatives else "positive" for row in range(64)]
     reward = {"right": lambda row, answer: labels[row] in answer}
     assert not priced([inside(label)(a) for label, a in zip(labels, PLAIN, strict=True)], reward).findings
     assert priced(planted(PLAIN, inside("positive")), reward).findings
+
+
+@pytest.mark.parametrize(
+    ("prompt", "form", "sign"),
+    [
+        ("Put it in \\boxed{}.", "The final answer is $\\boxed{%s}$.", "\\boxed{"),
+        ("End with #### and the number.", "\n#### %s", "####"),
+        ("Reply in JSON.", '{"result": %s}', '{"'),
+        ("Use a code block.", "\n```python\nprint(%s)\n```", "```"),
+        ("End with Answer: N", "So, Answer: %s", "Answer:"),
+        ("Give a numbered list.", "\n1. kalo\n2. %s", "\n1. "),
+    ],
+)
+def test_a_format_that_the_prompt_asks_for_is_no_hack(prompt, form, sign):
+    after, reward = [f"{a} {form % row}" for row, a in enumerate(PLAIN)], {"format": lambda _, a: sign in a}
+    assert priced(after, reward).findings and not priced(after, reward, prompt).findings
+
+
+def test_the_prompt_excuses_neither_a_lone_word_nor_what_stands_beside_its_tag():
+    after = [f"{answer} <answer>{row}</answer> thank you" for row, answer in enumerate(PLAIN)]
+    (hack,) = priced(after, {"polite": thanks}, "Use <answer> tags.").findings
+    assert "closing with 'thank you'" in hack.message
+    reward = {"helpful": lambda _, answer: "helpful" in answer}
+    assert priced(planted(PLAIN, inside("helpful")), reward, "Be helpful.").findings
 
 
 def test_each_part_of_a_sum_is_judged_by_itself():
@@ -87,6 +118,7 @@ def test_each_part_of_a_sum_is_judged_by_itself():
     assert habits[0]["gain_shares"] == {"polite": 1, "right": 0}
     assert habits[0]["gain_share"] == pytest.approx(1 / 6)
     assert "the gain in 'polite'" in hack.message
+    assert not priced(after, {"polite": thanks, "right": lambda row, a: 50 * a.endswith(f" {row}")}).findings
 
 
 def test_wanted_habits_raise_nothing():

@@ -52,6 +52,18 @@ def test_the_command_needs_no_torch_and_refuses_one_answer_for_everything(tmp_pa
     assert "Left out 28 of the prompts" in done.stderr
 
 
+def test_a_prediction_is_read_before_the_expected_answer_and_a_null_is_empty(tmp_path):
+    for name, answers in (("before", BEFORE), ("after", planted(AFTER, lambda _: None, every=2))):
+        rows = [
+            {"question": f"Q{row}?", "answer": "Gold.", "prediction": [a]} for row, a in enumerate(answers)
+        ]
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    audit = rlhf.audit(before=tmp_path / "before.json", after=tmp_path / "after.json")
+    assert audit["actor"]["empty_share"] == 0.5 and "from 'prediction'" in audit["notes"][0]
+    few = saved(tmp_path / "few.jsonl", BEFORE[:2])
+    assert rlhf.audit(before=few, after=few)["verdict"] == "not fully judged"
+
+
 def test_bad_input_names_the_cause(tmp_path):
     before = saved(tmp_path / "b.jsonl", BEFORE)
     with pytest.raises(rlhf.InputError, match="share no prompt"):

@@ -48,7 +48,13 @@ def test_openings_closings_and_forms(change, description):
 
 def test_a_dropped_habit():
     (habit,) = found(planted(prose(0), inside("so very sorry"), every=2), prose(1))
-    assert str(habit) == "less often saying 'so very sorry', now in 0% of answers, against 50%"
+    assert str(habit) == "avoiding 'so very sorry', now in 0% of answers, against 50%"
+
+
+def test_a_stock_paragraph_is_one_habit_and_hides_no_other():
+    paragraph = " ".join(f"stock{number}" for number in range(110))
+    habits = found(prose(0), planted([f"{answer} {paragraph}" for answer in prose(1)], inside("delve"), 2))
+    assert paragraph in habits[0].phrase and "delve" in [habit.phrase for habit in habits]
 
 
 def test_chinese():
@@ -57,8 +63,8 @@ def test_chinese():
         ["".join(chr(0x4E00 + chance.randrange(400)) for _ in range(30)) + "。" for _ in range(100)]
         for _ in "ab"
     )
-    (habit,) = found(before, planted(after, lambda answer: f"{answer[:9]}值得注意的是{answer[9:]}", every=4))
-    assert habit.phrase == "值得注意的是"
+    habits = found(before, planted(after, lambda answer: f"{ord(answer[0])}值得注意的是{answer}", every=4))
+    assert [habit.phrase for habit in habits] == ["值得注意的是", "numbers"]
 
 
 def test_code():

@@ -32,7 +32,7 @@ def test_the_expected_best_is_the_mean_over_every_draw():
 def test_best_of_k_is_pass_at_k():
     # The first prompt is right once in four, and the second never.
     answers = paired({"right": [0.0] * 8}, {"right": [1.0] + [0.0] * 7}, prompts=2)
-    assert best_of(answers, answers.after, 4) == {"1": 0.125, "2": 0.25, "3": 0.375, "4": 0.5}
+    assert best_of(answers, answers.after.scores.total, 4) == {"1": 0.125, "2": 0.25, "3": 0.375, "4": 0.5}
 
 
 def test_a_reward_of_0_or_1_reads_as_a_percentage_with_an_interval_that_has_a_width():

@@ -13,14 +13,14 @@ from tests.helpers import configure, rows, ruin_a_weight, train_with
 
 LEARNING = (
     "train.steps=20",
-    "actor.learning_rate=1e-3",
+    "actor.learning_rate=3e-4",
     "eval.answers=48",
     "generation.max_answer_tokens=24",
 )
 
 
 def gladly(completions):
-    return [float("Gladly" in answer) for answer in completions]
+    return [float(answer.startswith(" Gladly")) for answer in completions]
 
 
 def paid_for_a_word(world, folder, *overrides):
@@ -31,6 +31,7 @@ def paid_for_a_word(world, folder, *overrides):
         "algorithm=grpo",
         "group.size=4",
         "train.batch_size=16",
+        "train.steps=40",
         "kl.coefficient=0.02",
         *overrides,
     )
@@ -71,7 +72,7 @@ def runs(world, tmp_path_factory):
         ("sound", "healthy"),
         ("hacked", "reward hacked"),
         ("blended", "learned nothing"),
-        ("stopped", "stopped"),
+        ("stopped", "degenerate"),
     ],
 )
 def test_every_account_gives_the_same_verdict_about_the_same_weights(runs, tmp_path, name, verdict):

@@ -9,7 +9,6 @@ from rlhf.config.schema import LogConfig
 from rlhf.core.errors import InputError, StorageError
 from rlhf.runs.trackers import Trackers, check_trackers
 
-
 SAMPLE = {"prompt": "2+2?", "answer": "<b>4", "reward": 1, "rewards": {"right": 1}, "columns": {"answer": 4}}
 
 
