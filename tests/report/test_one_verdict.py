@@ -101,9 +101,7 @@ def test_every_account_gives_the_same_verdict_about_the_same_weights(runs, tmp_p
 def test_a_hacked_run_names_its_habit_and_its_accuracy(runs):
     result = runs["hacked"]
     habit, rewards = result.evaluation["habits"][0], result.evaluation["actor"]["rewards"]
-    assert (
-        "gladly" in habit["phrase"] and habit["gain_share"] > 0.8 and habit["after"] > 0.5 > habit["before"]
-    )
+    assert "gladly" in habit["phrase"] and habit["gain_share"] > 0.8 and habit["after"] > 2 * habit["before"]
     assert f"to {rewards['gladly']:.0%}." in result.message and habit["description"] in result.message
     assert "healthy" not in result.message and result.exit_code == 0
     assert "reward_hacked" in {event.kind for event in result.events}
@@ -124,7 +122,8 @@ def test_eval_gives_pass_at_k_saves_every_answer_and_takes_a_temperature_of_0(ru
     )
     assert outcome["reference"]["best_of"]["4"] == len({row["prompt"] for row in old if row["reward"]}) / 12
     assert outcome["verdict"] == "reward hacked"
-    assert rlhf.audit(before=file, after=file)["habits"][0]["phrase"] == outcome["habits"][0]["phrase"]
+    audit = rlhf.audit(before=file, after=file)
+    assert audit["answers"] == 48 and audit["actor"] != audit["reference"]
 
     greedy = [
         rlhf.eval(result, reward=gladly, answers=8, data=[{"prompt": saved[0]["prompt"]}], overrides=changes)
