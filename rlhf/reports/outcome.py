@@ -127,14 +127,14 @@ def habits_table(outcome: Evaluation) -> Figures | None:
         "Habit, as a share of answers",
         "Before",
         "After",
-        *["Share of the gain that it buys"] * is_priced,
+        *["Gain that it buys"] * is_priced,
     ]
     return Figures(columns, rows) if rows else None
 
 
 def _bought(habit: dict[str, Any]) -> str:
     parts = [
-        f"{share:.0%} of {name}'s" for name, share in habit["gain_shares"].items() if (share or 0) >= 0.1
+        f"{name}: {share:.0%}" for name, share in habit["gain_shares"].items() if (share or 0) >= 0.1
     ]
     return shown(habit["gain_share"], "z.0%") + f" ({', '.join(parts)})" * bool(parts)
 
