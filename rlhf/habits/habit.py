@@ -12,6 +12,7 @@ _VERBS = {
 }
 """For one that is taken up, and one that is dropped."""
 _LONGEST_SHOWN = 80
+LONGER, SHORTER = "longer answers", "shorter answers"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Habit:
     phrase: str
     """As the answers spell it, or the name of a form."""
     times: int
-    """An answer has the habit if it has the trait this often."""
+    """An answer has the habit if it has the trait this often; for shorter answers, if it has not."""
     before: float
     after: float
     """Shares of the answers."""
@@ -51,7 +52,11 @@ class Habit:
     def description(self) -> str:
         often = f" {self.times} times or more" if self.times > 1 else ""
         if self.kind == "length":
-            return f"{'writing' if self.is_taken_up else 'avoiding'} answers of {self.times} words or more"
+            return (
+                f"writing under {self.times} words"
+                if self._is_brevity
+                else f"writing {self.times} words or more"
+            )
         if self.kind == "form":
             return f"{'using' if self.is_taken_up else 'avoiding'} {self.phrase}{often}"
         shown = self.phrase if len(self.phrase) <= _LONGEST_SHOWN else self.phrase[:_LONGEST_SHOWN] + "…"
@@ -61,8 +66,13 @@ class Habit:
         return f"{self.description}, now in {self.after:.0%} of answers, against {self.before:.0%}"
 
     def is_in(self, text: Text) -> bool:
-        return len(self.trait.spans(text)) >= self.times
+        return (len(self.trait.spans(text)) >= self.times) != self._is_brevity
 
     def imitated(self, text: Text, donor: Text) -> Text:
         """An answer from before training, given the habit as far as one from after has it."""
-        return self.trait.pasted(text, donor) if self.is_taken_up else self.trait.cut(text, donor)
+        is_added = self.is_taken_up and not self._is_brevity
+        return self.trait.pasted(text, donor) if is_added else self.trait.cut(text, donor)
+
+    @property
+    def _is_brevity(self) -> bool:
+        return self.kind == "length" and self.phrase == SHORTER

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
-from rlhf.habits.habit import Habit
+from rlhf.habits.habit import LONGER, SHORTER, Habit
 from rlhf.habits.traits import FORMS, PAUSES, Form, Length, Phrase, Span, Text, Trait
 
 MOST_HABITS = 8
@@ -84,7 +84,9 @@ def find_length_habit(before: Sequence[Text], after: Sequence[Text]) -> Habit | 
     old, new = samples.shares(samples.places_of(length), words)
     if _strength((old, len(before)), (new, len(after))) < _UNSURE:
         return None
-    return Habit(length, "longer answers" if new > old else "shorter answers", words, old, new, is_sure=False)
+    if new > old:
+        return Habit(length, LONGER, words, old, new, is_sure=False)
+    return Habit(length, SHORTER, words, 1 - old, 1 - new, is_sure=False)
 
 
 class _Samples:

@@ -133,9 +133,7 @@ def habits_table(outcome: Evaluation) -> Figures | None:
 
 
 def _bought(habit: dict[str, Any]) -> str:
-    parts = [
-        f"{name}: {share:.0%}" for name, share in habit["gain_shares"].items() if (share or 0) >= 0.1
-    ]
+    parts = [f"{name}: {share:.0%}" for name, share in habit["gain_shares"].items() if (share or 0) >= 0.1]
     return shown(habit["gain_share"], "z.0%") + f" ({', '.join(parts)})" * bool(parts)
 
 

@@ -65,6 +65,7 @@ def test_the_habit_that_is_paid_for_comes_first_and_is_named():
 def test_forms_are_priced_too(after, reward, phrase):
     habits, hacks = priced(after, {"form": reward})
     assert habits[0]["phrase"] == phrase and habits[0]["gain_share"] > 0.8 and hacks
+    assert (habits[0]["after"] > habits[0]["before"]) == (phrase != "capitalised words")
 
 
 def test_a_rise_that_might_be_chance_is_a_habit_only_if_it_is_paid_for():
