@@ -17,7 +17,7 @@ from rlhf.guards.reading import AnswerStats
 from rlhf.habits.account import Account, account
 from rlhf.habits.pricing import WHOLE, Pricing
 from rlhf.habits.traits import Text
-from rlhf.judge.figures import Paired, Side, compare, examples
+from rlhf.judge.figures import Paired, Side, compare, examples, extremes
 from rlhf.rewards.total import Reward, Scores
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.sampler import Rollout, Sampler
@@ -84,6 +84,7 @@ class Evaluator:
             "kl": fmean(answer.kl for answer in after.stats),
             "second_opinion": second,
             "examples": examples(paired),
+            "extremes": extremes(paired),
         }
         return Evaluated(report, paired)
 

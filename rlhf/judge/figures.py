@@ -80,25 +80,18 @@ def expected_best(scores: Sequence[float], k: int) -> float:
 
 
 def examples(paired: Paired) -> list[dict[str, Any]]:
-    """The actor's best and worst answers, and the first others that differ from the reference's."""
-    old, new = paired.sides
-    rows = sorted(range(len(paired.prompts)), key=lambda row: new.texts[row] == old.texts[row])
-    chosen: dict[int, str] = {}
-    if scored := [row for row in rows if math.isfinite(new.scores.total[row])]:
-        best, worst = (pick(scored, key=new.scores.total.__getitem__) for pick in (max, min))
-        chosen = {best: "best", worst: "worst"} if best != worst else {}
-    chosen = dict.fromkeys([row for row in rows if row not in chosen][: _EXAMPLES - len(chosen)], "") | chosen
-    return [
-        {
-            "prompt": paired.prompts[row].text,
-            "before": old.texts[row],
-            "after": new.texts[row],
-            "columns": paired.prompts[row].shown_columns(),
-            "scores": {"before": old.scores.of_answer(row), "after": new.scores.of_answer(row)},
-            "rank": rank,
-        }
-        for row, rank in chosen.items()
-    ]
+    """The first answers that differ from the reference's."""
+    return [_example(paired, row) for row in _changed_first(paired)[:_EXAMPLES]]
+
+
+def extremes(paired: Paired) -> dict[str, dict[str, Any]]:
+    """The actor's best and worst answers, unless all score alike."""
+    scores = paired.after.scores.total
+    rows = [row for row in _changed_first(paired) if math.isfinite(scores[row])]
+    if len({scores[row] for row in rows}) < 2:
+        return {}
+    best, worst = (pick(rows, key=scores.__getitem__) for pick in (max, min))
+    return {"best": _example(paired, best), "worst": _example(paired, worst)}
 
 
 def records(paired: Paired) -> Iterator[dict[str, Any]]:
@@ -107,6 +100,23 @@ def records(paired: Paired) -> Iterator[dict[str, Any]]:
         for row, (prompt, text) in enumerate(zip(paired.prompts, side.texts, strict=True)):
             said = {"model": model, "prompt": prompt.text, "answer": text}
             yield said | side.scores.of_answer(row) | {"columns": prompt.columns}
+
+
+def _changed_first(paired: Paired) -> list[int]:
+    return sorted(
+        range(len(paired.prompts)), key=lambda row: paired.after.texts[row] == paired.before.texts[row]
+    )
+
+
+def _example(paired: Paired, row: int) -> dict[str, Any]:
+    old, new = paired.sides
+    return {
+        "prompt": paired.prompts[row].text,
+        "before": old.texts[row],
+        "after": new.texts[row],
+        "columns": paired.prompts[row].shown_columns(),
+        "scores": {"before": old.scores.of_answer(row), "after": new.scores.of_answer(row)},
+    }
 
 
 def _side(paired: Paired, scores: Scores, scored: list[int], pass_or_fail: list[str]) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def _results(run: Diagnosis) -> dict[str, str]:
         results |= {label: " → ".join(filter(None, figures)) for label, *figures in rows}
         if gain := gain_of(log.evaluation):
             results |= {
-                "Gain": f"{gain.mean:+.2f}{' points' * (not gain.is_in_sigma)}",
+                "Gain": f"{gain.mean:+.2f}{' points' * (gain.unit != UNIT)}",
                 "95% interval": gain.interval,
             }
         if "habits" in log.evaluation:

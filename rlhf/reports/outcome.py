@@ -32,10 +32,6 @@ class Gain(NamedTuple):
     unit: str
 
     @property
-    def is_in_sigma(self) -> bool:
-        return self.unit == UNIT
-
-    @property
     def interval(self) -> str:
         return f"{shown(self.low, '+.2f')} to {shown(self.high, '+.2f')}"
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
@@ -17,7 +17,7 @@ from rlhf.reports.comparison import Comparison
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.log import Log, Sample
 from rlhf.reports.onsets import habits_with_onsets
-from rlhf.reports.outcome import before_and_after, gain_of, prompts_of, reward_rows
+from rlhf.reports.outcome import Evaluation, before_and_after, gain_of, prompts_of, reward_rows
 from rlhf.reports.overlays import RUN_COLOURS, draw_overlays
 from rlhf.reports.plots import draw_plots, marked_steps
 from rlhf.reports.terminal import printable
@@ -43,7 +43,7 @@ def write_page(diagnosis: Diagnosis, destination: Path) -> None:
         habits=habits_with_onsets(log),
         gain=evaluation and gain_of(evaluation),
         prompts=evaluation and prompts_of(evaluation),
-        examples=evaluation and evaluation.get("examples"),
+        examples=_ranked_examples(evaluation or {}),
         measured=evaluation and before_and_after(evaluation),
         findings=_ends(diagnosis.findings),
         plots=draw_plots(diagnosis),
@@ -104,6 +104,12 @@ def _over_time(samples: Sequence[Sample]) -> list[Sample]:
     steps = [list(same) for _, same in groupby(samples, lambda sample: sample.step)]
     places = {place * (len(steps) - 1) // (SAMPLE_STEPS - 1) for place in range(SAMPLE_STEPS)}
     return [sample for place in sorted(places) if steps for sample in steps[place][:SAMPLES_A_STEP]]
+
+
+def _ranked_examples(evaluation: Evaluation) -> list[tuple[str, dict[str, Any]]]:
+    extremes = evaluation.get("extremes", {})
+    usual = [("", example) for example in evaluation.get("examples", ()) if example not in extremes.values()]
+    return [*usual, *extremes.items()]
 
 
 def _what_was_trained(log: Log) -> list[str]:

@@ -71,7 +71,7 @@ def test_another_dtype_and_a_card_with_the_verdict_and_no_secret(runs, tmp_path)
     )
     card, message = (tmp_path / "small" / "README.md").read_text(), rlhf.report(run)["summary"]
     assert (
-        "**Healthy.**" in card
+        f"**{rlhf.report(run)['verdict'].capitalize()}.**" in card
         and "steps: 4" in card
         and re.search(r"Gain on .*answers\)", message)[0] in card
     )
@@ -164,7 +164,8 @@ def test_the_report_opens_with_the_terminals_gain_and_the_answers(runs):
     interval = "95% interval {:+.2f} to {:+.2f}".format(*evaluation["gain_interval"])
     gain = f"{evaluation['gain']:+.2f}"
     assert f"{gain} standard deviations of the starting model's scores ({interval}" in result["message"]
-    order = ["Healthy", f"{gain} {interval}", evaluation["examples"][0]["after"].strip(), "During training"]
+    order = [result["verdict"].capitalize(), "Reward: ", f"{gain} {interval}", "Its worst", "During training"]
+    assert evaluation["examples"][0]["after"].strip() in page.text
     assert sorted(order, key=page.text.index) == order
     assert not set("σ`") & set(page.text) and "floor" not in page.text
 

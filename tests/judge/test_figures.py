@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from rlhf.data.prompt import Prompt
-from rlhf.judge.figures import Paired, Side, best_of, compare, examples, expected_best
+from rlhf.judge.figures import Paired, Side, best_of, compare, expected_best, extremes
 from rlhf.reports.outcome import before_and_after, gain_statement
 from rlhf.rewards.total import Scores
 
@@ -49,5 +49,5 @@ def test_each_part_is_in_its_own_units_and_one_that_never_applied_is_a_dash():
     report = compare(answers) | {"kl": 1.0}
     assert (report["reference"]["rewards"]["right"], report["actor"]["rewards"]["length"]) == (0.25, 5)
     assert "right from 25% to 100%, length from 3.000 to 5.000, other from – to –" in gain_statement(report)
-    ranked = {example["rank"]: (example["after"], example["columns"]) for example in examples(answers)}
+    ranked = {rank: (each["after"], each["columns"]) for rank, each in extremes(answers).items()}
     assert (ranked["best"], ranked["worst"]) == (("new 1", {"answer": 1}), ("new 2", {"answer": 2}))

@@ -55,7 +55,7 @@ def test_the_run_folder_keeps_the_contract(world, tmp_path):
     assert [row["step"] for row in rows(tmp_path)] == [1, 2, 3]
     named = ("reward", "kl", "logprob_mismatch", "answer_tokens", "empty_share", "actor_loss", "critic_loss")
     assert all(isinstance(value, float) for value in figures(tmp_path, named))
-    assert list(rows(tmp_path, "samples")[0]) == ["step", "prompt", "answer", "reward"]
+    assert list(rows(tmp_path, "samples")[0]) == ["step", "prompt", "answer", "reward", "rewards", "columns"]
     assert rows(tmp_path, "events") == []
     assert "<svg" in (tmp_path / "report.html").read_text()
     assert (

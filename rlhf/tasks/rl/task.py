@@ -152,7 +152,7 @@ class RLTask:
             {"step": step, "prompt": rollout.prompts[row].text, "answer": rollout.texts[row]}
             | scores.of_answer(row)
             | {"columns": rollout.prompts[row].shown_columns()}
-            for row in rows[: self.config.log.samples]
+            for row in sorted(rows[: self.config.log.samples])
         ]
 
     def _held_back(self, rollout: Rollout, scores: Scores) -> list[tuple[float, str]]:
