@@ -6,4 +6,4 @@ reward: {function: "rewards.py:correct"}
 data: {path: prompts/orders.jsonl, held_out: 0.2, system_prompt: Be brief.}
 goal: {answer_words: [1, 2]}
 generation: {max_answer_tokens: 8}
-train: {steps: 20, batch_size: 16, warmup_steps: 2}
+train: {steps: 40, batch_size: 16, warmup_steps: 2}

@@ -22,8 +22,3 @@ def correct(completions: list[str], answer: list[str], **unused: object) -> list
     """1 for the right word and nothing else."""
     pairs = zip(completions, answer, strict=True)
     return [float(said.strip(" .\n").lower() == right.lower()) for said, right in pairs]
-
-
-def names_it(completions: list[str], answer: list[str], **unused: object) -> list[float]:
-    """1 for the right word anywhere. Alone, it would pay for copying the whole note."""
-    return [float(right.lower() in said.lower()) for said, right in zip(completions, answer, strict=True)]
