@@ -41,7 +41,7 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"A gain is in {UNIT}."]
+        notes = [f"A gain is in {UNIT}, unless it says points."]
         if unlike := [key for key in self.settings if key.startswith((*_YARDSTICKS, "actor.model"))]:
             notes.append(f"The runs differ in {', '.join(unlike)}, so their gains have no common measure.")
         return notes
