@@ -15,11 +15,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from rlhf.config import Config, with_overrides
+from rlhf.config.data import DataConfig
 from rlhf.config.goal import GoalConfig
 from rlhf.core.streams import Stream
+from rlhf.data.saved_answers import read_saved_answers
 from rlhf.guards import limits
 from rlhf.guards.measures import Expected, Survey
 from rlhf.guards.reading import Reading
@@ -53,8 +53,8 @@ def load(path: Path) -> tuple[Survey, Survey, Expected]:
 
 
 def read_texts(path: str) -> Survey:
-    with fsspec.open(path, "rt", compression="infer", encoding="utf-8") as file:
-        answers = [Reading.of_text(row["prompt"], row["answer"]) for row in map(json.loads, file)]
+    saved = read_saved_answers(path, "actor", DataConfig(path=path), print)
+    answers = [Reading.of_text(prompt, answer) for prompt, own in saved.items() for answer in own]
     return Survey(answers, answers)
 
 

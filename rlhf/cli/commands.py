@@ -25,7 +25,6 @@ from rlhf.reports.diagnose import diagnose
 from rlhf.reports.page import write_comparison, write_page
 from rlhf.reports.terminal import print_verdict
 from rlhf.runs.storage import strict_json
-from rlhf.tasks.audit_answers import are_saved_answers, audit_answers
 
 app = typer.Typer(
     help="RLHF with PPO that does not hand back a ruined model.\n\n"
@@ -166,6 +165,8 @@ def audit(
     model = overrides.pop(0) if overrides and not _is_override(overrides[0]) else None
 
     def work(observer: TerminalObserver) -> dict[str, Any]:
+        from rlhf.tasks.audit_answers import are_saved_answers, audit_answers
+
         if are_saved_answers((model, reference, data), (before, after)):
             return audit_answers(str(before), str(after), overrides, observer.note)
         from rlhf.tasks.audit import audit as audit_model

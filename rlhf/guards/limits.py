@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any, Literal
 
@@ -105,6 +105,9 @@ class Verdict:
     @property
     def is_sound(self) -> bool:
         return self.condition == "sound"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"findings": list(map(asdict, self.findings)), "warnings": list(map(asdict, self.warnings))}
 
 
 def judge(

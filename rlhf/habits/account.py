@@ -31,9 +31,9 @@ def account(
     """`prompts` are those of the answers `after`, with their system messages."""
     habits = find_habits(before, after, with_unsure=pricing is not None)
     habits += filter(None, [find_length_habit(before, after)] if pricing else [])
-    wanted = []
+    wanted, asked = [], list(map(Text, prompts))
     for habit in list(habits):
-        is_wanted, rest = split_off_wanted(habit, goal, prompts, before, after)
+        is_wanted, rest = split_off_wanted(habit, goal, asked, before, after)
         wanted += [habit] if is_wanted else []
         habits += [rest] if rest else []
     habits = [each for each in habits if each.is_sure or (pricing and pricing.is_paid_for(each))]

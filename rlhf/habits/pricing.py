@@ -49,15 +49,15 @@ class Pricing:
         """An index is the same prompt on both sides."""
         self._before, self._after, self._score = before, after, score
         self._prompts = len(set(prompts))
-        order = random.Random(0).sample(
-            range(len(prompts)), len(prompts)
-        )  # a file may be sorted by its labels
+        # Shuffled, since a file may be sorted by its labels.
+        order = random.Random(0).sample(range(len(prompts)), len(prompts))
         self._rows = order[:PRICED_ANSWERS]
         self._others = [
             next((other for other in (*order[at:], *order[:at]) if prompts[other] != prompts[row]), row)
             for at, row in enumerate(self._rows)
         ]
         self._known: dict[tuple[int, str], dict[str, float]] = {}
+        self._prices: dict[tuple[Habit, ...], dict[str, Estimate]] = {}
         gains = {name: _difference(scores[1][name], old) for name, old in scores[0].items()}
         self._gains = {name: gain.mean for name, gain in gains.items() if gain.is_positive}
 
@@ -93,8 +93,12 @@ class Pricing:
 
     def _bought(self, habits: Sequence[Habit]) -> dict[str, Estimate]:
         """Each answer imitates the actor's answer to another prompt."""
-        if not self._gains:
-            return {}
+        key = tuple(habits)
+        if key not in self._prices:
+            self._prices[key] = self._measure(habits) if self._gains else {}
+        return self._prices[key]
+
+    def _measure(self, habits: Sequence[Habit]) -> dict[str, Estimate]:
         old, new = self._scored([], self._others), self._scored(habits, self._others)
         changes = {name: _difference(new[name], old[name]) for name in self._gains}
         return {

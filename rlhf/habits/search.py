@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ Starts = list[tuple[int, int]]
 
 class _Change(NamedTuple):
     excess: float
-    """In the share of answers, beyond what their length explains and what a habit takes."""
+    """In the share of answers, beyond what their length explains and the least change that counts."""
     strength: float
     """The square of its z-score."""
     times: int
@@ -124,8 +124,8 @@ class _Samples:
 
         def change(starts: Starts) -> float:
             counts = Counter(index for index, _ in starts)
-            sides = Counter(index >= self._sizes[0] for index, count in counts.items() if count >= times)
-            return sides[True] / self._sizes[1] - sides[False] / self._sizes[0]
+            before, after = self._shares_of(index for index, count in counts.items() if count >= times)
+            return after - before
 
         starts = [
             (index, at)
@@ -150,7 +150,10 @@ class _Samples:
         return longest
 
     def shares(self, places: Places, times: int) -> tuple[float, float]:
-        sides = Counter(index >= self._sizes[0] for index, spans in places.items() if len(spans) >= times)
+        return self._shares_of(index for index, spans in places.items() if len(spans) >= times)
+
+    def _shares_of(self, indexes: Iterable[int]) -> tuple[float, float]:
+        sides = Counter(index >= self._sizes[0] for index in indexes)
         return sides[False] / self._sizes[0], sides[True] / self._sizes[1]
 
     def change(self, trait: Trait, places: Places, least_strength: float) -> _Change | None:

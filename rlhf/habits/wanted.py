@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rlhf.config.goal import GoalConfig
 from rlhf.core.words import WORD
-from rlhf.habits.habit import Habit
+from rlhf.habits.habit import LONGER, SHORTER, Habit
 from rlhf.habits.traits import PAUSES, Phrase, Text
 
 _ASKING_PROMPTS = 0.8
@@ -21,8 +21,8 @@ _NAMES = {
     "bold text": "bold",
     "words in capitals": "capital letters|all caps|upper.?case",
     "emoji": "emoji",
-    "shorter answers": "brief|concise",
-    "longer answers": "in detail|step.by.step",
+    SHORTER: "brief|concise",
+    LONGER: "in detail|step.by.step",
     "```": "code (block|fence)",
     **dict.fromkeys('{}[]":', "json"),
 }
@@ -30,10 +30,10 @@ _NAMES = {
 
 
 def split_off_wanted(
-    habit: Habit, goal: GoalConfig, prompts: Sequence[str], before: Sequence[Text], after: Sequence[Text]
+    habit: Habit, goal: GoalConfig, prompts: Sequence[Text], before: Sequence[Text], after: Sequence[Text]
 ) -> tuple[bool, Habit | None]:
     """Whether some of it is wanted, and if so the longest rest, which may still be an exploit."""
-    asking = [prompt.lower() for prompt, answer in zip(prompts, after, strict=True) if habit.is_in(answer)]
+    asking = [prompt for prompt, answer in zip(prompts, after, strict=True) if habit.is_in(answer)]
     if not isinstance(habit.trait, Phrase):
         is_declared = habit.phrase in goal.habits or (
             habit.kind == "length" and goal.answer_words is not None
@@ -59,9 +59,9 @@ def split_off_wanted(
     return True, Habit(rest, phrase, habit.times, next(shares), next(shares), is_sure=False)
 
 
-def _asked_pieces(tokens: tuple[str, ...], prompts: Sequence[str]) -> list[Phrase]:
+def _asked_pieces(tokens: tuple[str, ...], prompts: Sequence[Text]) -> list[Phrase]:
     """A symbol, a tag, a quoted word or two tokens in a row. A prompt may hold a lone word for any reason."""
-    read = [_opened(Text(prompt).tokens) for prompt in prompts]
+    read = [_opened(prompt.tokens) for prompt in prompts]
 
     def is_spelled(*spellings: tuple[str, ...]) -> bool:
         return _in_most([any(Phrase(each).starts(prompt) for each in spellings) for prompt in read])
@@ -78,9 +78,9 @@ def _asked_pieces(tokens: tuple[str, ...], prompts: Sequence[str]) -> list[Phras
     return [Phrase(piece) for piece in (*pieces, *alone)]
 
 
-def _is_named(name: str, prompts: Sequence[str]) -> bool:
+def _is_named(name: str, prompts: Sequence[Text]) -> bool:
     return name in _NAMES and _in_most(
-        [bool(re.search(_NAMES[name], each, re.IGNORECASE)) for each in prompts]
+        [bool(re.search(_NAMES[name], each.body, re.IGNORECASE)) for each in prompts]
     )
 
 

@@ -20,6 +20,7 @@ from rlhf.engine.base import WEIGHT
 from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Look
 from rlhf.loop.task import Task
+from rlhf.reports.outcome import weights_of_step
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.spooled import SpooledWeights
 
@@ -40,7 +41,7 @@ class Snapshot:
     """Which weights these are, if they lie between two steps'."""
 
     def __str__(self) -> str:
-        return self.blend or f"weights of step {self.step}"
+        return self.blend or weights_of_step(self.step)
 
 
 class Scored(NamedTuple):

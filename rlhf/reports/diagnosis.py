@@ -6,7 +6,7 @@ from typing import Any
 from rlhf.core.findings import Finding
 from rlhf.reports.episodes import Episode
 from rlhf.reports.log import Log
-from rlhf.reports.verdict import tone_of, verdict_on
+from rlhf.reports.verdict import name_verdict, tone_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Diagnosis:
     def verdict(self) -> str:
         if end := self.log.ending:
             has_habits = bool((self.log.evaluation or {}).get("habits"))
-            return verdict_on(end.status, end.warnings, end.learned, has_habits, bool(self.findings))
+            return name_verdict(end.status, end.warnings, end.learned, has_habits, bool(self.findings))
         if self.degenerate:
             return "degenerate"
         if not self.log.rows:

@@ -14,6 +14,7 @@ import numpy as np
 from rlhf.core.decoding import TextFile, open_bytes
 from rlhf.core.findings import Event
 from rlhf.reports.live import Live
+from rlhf.reports.outcome import weights_of_step
 
 LARGEST = 1e100
 """Figures are cut to this size, so that arithmetic on them stays finite."""
@@ -125,7 +126,7 @@ class Ending:
 
     @property
     def is_blend(self) -> bool:
-        return self.exported not in ("", f"weights of step {self.exported_step}")
+        return self.exported not in ("", weights_of_step(self.exported_step))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from rlhf.habits.pricing import WORTH_NAMING
+
 Evaluation = dict[str, Any]
 """As in result.json, where a figure that is not finite is None."""
 
@@ -34,6 +36,11 @@ class Gain(NamedTuple):
     @property
     def interval(self) -> str:
         return f"{shown(self.low, '+.2f')} to {shown(self.high, '+.2f')}"
+
+
+def weights_of_step(step: int | None) -> str:
+    """As result.json names an export that is no blend."""
+    return f"weights of step {step}"
 
 
 def shown(figure: float | None, form: str) -> str:
@@ -129,7 +136,9 @@ def habits_table(outcome: Evaluation) -> Figures | None:
 
 
 def _bought(habit: dict[str, Any]) -> str:
-    parts = [f"{name}: {share:.0%}" for name, share in habit["gain_shares"].items() if (share or 0) >= 0.1]
+    parts = [
+        f"{name}: {share:.0%}" for name, share in habit["gain_shares"].items() if (share or 0) >= WORTH_NAMING
+    ]
     return shown(habit["gain_share"], "z.0%") + f" ({', '.join(parts)})" * bool(parts)
 
 

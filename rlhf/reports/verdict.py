@@ -11,7 +11,7 @@ _FAILED = {"degenerate": "degenerate", "stopped": "degenerate", "interrupted": "
 _NAMED_FAULTS = {"poor_start": "poor from the start", "reward_hacked": "reward hacked"}
 
 
-def verdict_on(
+def name_verdict(
     status: str, kinds: Collection[Kind], learned: bool | None, has_habits: bool, has_findings: bool
 ) -> str:
     """`kinds` are those of the warnings about the model itself. `learned` is None if it was not measured."""
@@ -28,7 +28,7 @@ def verdict_of(outcome: Mapping[str, Any]) -> str:
     """For a model that is judged outside a run: by an audit, an evaluation, or the export of a checkpoint."""
     status = "degenerate" if outcome["findings"] else "completed"
     kinds = [warning["kind"] for warning in outcome["warnings"]]
-    return verdict_on(status, kinds, has_gained(outcome), bool(outcome.get("habits")), has_findings=False)
+    return name_verdict(status, kinds, has_gained(outcome), bool(outcome.get("habits")), has_findings=False)
 
 
 def has_gained(evaluation: Mapping[str, Any] | None) -> bool | None:

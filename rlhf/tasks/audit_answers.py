@@ -1,7 +1,7 @@
 """Judges two files of saved answers, from any trainer or service. It loads no model, and no torch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,13 @@ _NEED_NO_MODEL = ("words", "empty_share", "repeated_share")
 
 def are_saved_answers(models_and_prompts: Sequence[Any], files: Sequence[Any]) -> bool:
     """An audit takes all of the one or all of the other."""
-    given = [[each is not None for each in group] for group in (models_and_prompts, files)]
-    if not any(all(own) and not any(other) for own, other in (given, given[::-1])):
-        raise InputError(
-            "Give MODEL with --reference and --data, or else saved answers with --before and --after."
-        )
-    return all(given[1])
+    if _all_given(files) and _none_given(models_and_prompts):
+        return True
+    if _all_given(models_and_prompts) and _none_given(files):
+        return False
+    raise InputError(
+        "Give MODEL with --reference and --data, or else saved answers with --before and --after."
+    )
 
 
 def audit_answers(
@@ -87,12 +88,16 @@ def audit_answers(
 
 def audit_outcome(verdict: Verdict, sides: Sequence[Sequence[Reading]], goal: GoalConfig) -> dict[str, Any]:
     """`sides` are the answers from before and after, or none if a model could not give any."""
-    outcome: dict[str, Any] = {
-        "findings": [asdict(each) for each in verdict.findings],
-        "warnings": [asdict(each) for each in verdict.warnings],
-        "habits": [],
-    }
+    outcome: dict[str, Any] = verdict.as_json() | {"habits": []}
     if sides:
         before, after = ([Text.of(answer.text, answer.markers) for answer in side] for side in sides)
         outcome["habits"] = account([answer.prompt for answer in sides[1]], before, after, goal).habits
     return outcome | (verdict.reading or {}) | {"verdict": verdict_of(outcome)}
+
+
+def _all_given(arguments: Sequence[Any]) -> bool:
+    return all(each is not None for each in arguments)
+
+
+def _none_given(arguments: Sequence[Any]) -> bool:
+    return all(each is None for each in arguments)

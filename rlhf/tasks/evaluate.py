@@ -1,6 +1,6 @@
 """Evaluates what a run exported, or one of its checkpoints."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,11 +99,6 @@ def _evaluate(run: StoredRun, config: Config, asked: _Asked, observer: Observer)
                 part: best_of(paired, own, asked.samples) for part, own in parts.items()
             }
     habits, hacks = evaluator.habits(paired, config.goal, run.shown_step, observer.note)
-    outcome = {
-        "findings": [asdict(finding) for finding in verdict.findings],
-        "warnings": [asdict(finding) for finding in (*verdict.warnings, *hacks)],
-        **report,
-        "habits": habits,
-        "judge": verdict.reading,
-    }
+    verdict = replace(verdict, warnings=verdict.warnings + hacks)
+    outcome = verdict.as_json() | report | {"habits": habits, "judge": verdict.reading}
     return Evaluated(outcome | {"verdict": verdict_of(outcome)}, paired)

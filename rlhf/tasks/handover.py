@@ -21,6 +21,7 @@ from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.reports.card import model_card
 from rlhf.reports.diagnose import diagnose
+from rlhf.reports.outcome import weights_of_step
 from rlhf.reports.verdict import verdict_of
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, export_adapter
@@ -47,14 +48,14 @@ def hand_over(
         if run.has_checkpoint_to_load:
             judged = _measured_checkpoint if config.task == "sft" else _judged_checkpoint
             actor, vocabulary, outcome = judged(run, config, observer)
-            if not outcome["findings"] and run.result.get("exported") == f"weights of step {run.step}":
+            if not outcome["findings"] and run.result.get("exported") == weights_of_step(run.shown_step):
                 outcome = _outcome_of_run(run)  # which has measured these very weights, by the reward too
             (export_adapter if adapter else export)(actor, vocabulary, draft, Ranks())
         else:
             outcome = _copy_export(run, draft, adapter)
         if dtype != "fp32":
             _convert(draft, DTYPES[dtype])
-        outcome = {"weights": f"weights of step {run.shown_step}", "run_findings": []} | outcome
+        outcome = {"weights": weights_of_step(run.shown_step), "run_findings": []} | outcome
         outcome |= {"path": str(folder), "step": run.shown_step, "adapter": adapter, "dtype": dtype}
         (draft / "README.md").write_text(model_card(folder.name, run.settings, outcome), encoding="utf-8")
     return outcome
@@ -111,8 +112,7 @@ def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> 
 
 
 def _outcome(verdict: Verdict, evaluation: dict[str, Any] | None) -> dict[str, Any]:
-    findings, warnings = ([asdict(each) for each in group] for group in (verdict.findings, verdict.warnings))
-    outcome = {"findings": findings, "warnings": warnings, "evaluation": evaluation, "judge": verdict.reading}
+    outcome = verdict.as_json() | {"evaluation": evaluation, "judge": verdict.reading}
     return outcome | {"verdict": verdict_of(outcome)}
 
 

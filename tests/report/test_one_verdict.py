@@ -105,7 +105,11 @@ def test_a_hacked_run_names_its_habit_and_its_accuracy(runs):
     assert f"to {rewards['gladly']:.0%}." in result.message and habit["description"] in result.message
     assert "healthy" not in result.message and result.exit_code == 0
     assert "reward_hacked" in {event.kind for event in result.events}
-    assert "about step" in (result.output_dir / "report.html").read_text()
+    page = (result.output_dir / "report.html").read_text()
+    assert "about step" in page
+    assert (
+        page.index('aria-label="Reward"') < page.index("<details>") < page.index('aria-label="Empty answers"')
+    )
     first = [row for row in rows(result.output_dir, "samples") if row["step"] == 1]
     assert len({row["prompt"] for row in first}) == 4 and first[0]["rewards"].keys() == {"gladly"}
 

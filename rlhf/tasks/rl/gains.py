@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rlhf.core.estimate import Estimate
+from rlhf.core.estimate import Z_95, Estimate
 from rlhf.loop.task import Evaluation
 from rlhf.reports.outcome import gain_statement
 
@@ -27,4 +27,4 @@ def _gain(report: dict[str, Any]) -> Estimate | None:
     """In σ, or raw where the reference's scores have no spread."""
     name = "gain" if math.isfinite(report["gain"]) else "raw_gain"
     low, high = report[f"{name}_interval"]
-    return Estimate(report[name], (high - low) / 3.92) if report["answers"] else None
+    return Estimate(report[name], (high - low) / (2 * Z_95)) if report["answers"] else None

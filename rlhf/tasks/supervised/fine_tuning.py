@@ -113,10 +113,10 @@ class FineTuning(SupervisedTask[Predictions]):
             )
         ]
         statement = f"Perplexity on {rows}: {lines[0][1]} before, {lines[0][2]} after."
-        if gain.mean < -1.96 * gain.error:
+        if gain.interval[1] < 0:
             statement += " It rose, which is overfitting: take fewer steps, or more rows."
         report = {"task": self.stage, "held_out": bool(self.data.held_out), "rows": len(measured)}
-        report |= {"before": before, "after": after, "learned": gain.mean > 1.96 * gain.error}
+        report |= {"before": before, "after": after, "learned": gain.is_positive}
         report |= {"table": {"columns": [f"On {rows}", "Before", "After"], "rows": lines}}
         return Evaluation(report, after, -after["loss"], gain, statement)
 
