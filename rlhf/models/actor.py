@@ -29,6 +29,9 @@ class LanguageModel(SpanModel):
     def forward(self, batch: Batch) -> Tensor:
         """[positions read, vocabulary]"""
         count, width = batch.inputs["input_ids"].shape
+        if batch.repeats:
+            logits = self.transformer(**batch.inputs, logits_to_keep=batch.repeats.columns).logits
+            return logits.squeeze(0).index_select(0, batch.repeats.places)
         if self.packed:
             return self.transformer(
                 **batch.inputs, logits_to_keep=batch.columns if count == 1 else 1

@@ -3,7 +3,9 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress, count, pairwise
+from operator import ne
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +29,12 @@ class Span:
     def last(cls, tokens: list[int]) -> "Span":
         return cls(tokens, len(tokens) - 1)
 
-    @property
-    def context(self) -> tuple[int, ...]:
-        """The tokens before the first that is read. Packed spans with the same context compute it once."""
-        return tuple(self.tokens[: self.first])
+
+class Repeats(NamedTuple):
+    columns: Tensor
+    """Each column that is read, once."""
+    places: Tensor
+    """For each output, its place among those."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Batch:
     columns: Tensor
     """With `rows`: where each output is read."""
     first_column: int = 0
+    repeats: Repeats | None = None
+    """If packed spans read some of the same columns."""
 
 
 @dataclass(frozen=True)
@@ -77,23 +83,37 @@ class SpanModel(nn.Module):
         return (packed_batch if self.packed else padded_batch)(spans or [Span([0], 0)], device)
 
 
+def _shared_starts(spans: Sequence[Span]) -> list[int]:
+    """How many tokens each span has in common with the one before it, from the start."""
+    shared = [0]
+    for before, span in pairwise(spans):
+        differences = compress(count(), map(ne, before.tokens, span.tokens))
+        shared.append(next(differences, min(len(before.tokens), len(span.tokens))))
+    return shared
+
+
 def packed_batch(spans: Sequence[Span], device: torch.device) -> Batch:
-    tokens, positions, read, shared = list[int](), list[int](), list[int](), list[int]()
-    for index, span in enumerate(spans):
-        common = span.first if index and span.context == spans[index - 1].context else 0
+    """What a span shares with the one before it is computed once. Sorted spans share the most."""
+    shared = _shared_starts(spans)
+    packing = Packing([len(span.tokens) for span in spans], shared, device)
+    tokens, positions, read = list[int](), list[int](), list[int]()
+    for span, common, path in zip(spans, shared, packing.paths, strict=True):
         tokens += span.tokens[common:]
         positions += range(common, len(span.tokens))
-        read += range(len(tokens) - len(span.tokens) + span.first, len(tokens))
-        shared.append(common)
+        read += path[span.first :]
     ids, columns = torch.tensor([tokens], device=device), torch.tensor(read, device=device)
     inputs = {
         "input_ids": ids,
         "position_ids": torch.tensor([positions], device=device),
         "attention_mask": torch.ones_like(ids),
-        "layout": Packing([len(span.tokens) for span in spans], shared, device),
+        "layout": packing,
         "use_cache": False,
     }
-    return Batch(inputs, torch.zeros_like(columns), columns)
+    distinct = {column: place for place, column in enumerate(dict.fromkeys(read))}
+    repeats = None
+    if len(distinct) < len(read):
+        repeats = Repeats(ids.new_tensor(list(distinct)), ids.new_tensor([distinct[each] for each in read]))
+    return Batch(inputs, torch.zeros_like(columns), columns, repeats=repeats)
 
 
 def padded_batch(spans: Sequence[Span], device: torch.device) -> Batch:
@@ -127,18 +147,36 @@ def group(lengths: Sequence[int], budget: int, packed: bool) -> list[list[int]]:
 
 
 def packed_groups(spans: Sequence[Span], budget: int) -> list[list[int]]:
-    """Spans with one context go together. That context may come on top of the budget."""
-    alike: dict[tuple[int, ...], list[int]] = {}
-    for index, span in enumerate(spans):
-        alike.setdefault(span.context, []).append(index)
-    bundles, sizes = [], []
-    for context, indices in alike.items():
-        copy = len(context) // _KEYS_PER_TOKEN
-        costs = [len(spans[index].tokens) - len(context) + copy for index in indices]
-        for part in group(costs, budget, packed=True):
-            bundles.append([indices[each] for each in part])
-            sizes.append(len(context) - copy + sum(costs[each] for each in part))
-    return [[index for each in part for index in bundles[each]] for part in group(sizes, budget, packed=True)]
+    """Sorted, so that like spans share their starts. A prompt's answers stay together where they fit."""
+    order = sorted(range(len(spans)), key=lambda index: spans[index].tokens)
+    spans = [spans[index] for index in order]
+    shared, groups, start = _shared_starts(spans), [], 0
+    while start < len(spans):
+        end = _end_of_room(spans, shared, start, budget)
+        if end < len(spans):
+            new_prompts = (at for at in range(end, start, -1) if shared[at] < spans[at].first)
+            end = next(new_prompts, end)
+        groups.append(order[start:end])
+        start = end
+    return groups
+
+
+def _end_of_room(spans: Sequence[Span], shared: list[int], start: int, budget: int) -> int:
+    """The first span that does not fit in with those from `start`.
+
+    The budget holds for the outputs, and for the tokens computed with the keys copied. An unread start
+    that all of the spans share comes on top, or a long prompt would be computed for each of its answers.
+    """
+    computed, on_top = len(spans[start].tokens), spans[start].first
+    outputs = computed - on_top
+    for at in range(start + 1, len(spans)):
+        span, common = spans[at], shared[at]
+        computed += len(span.tokens) - common + common // _KEYS_PER_TOKEN
+        outputs += len(span.tokens) - span.first
+        on_top = min(on_top, common, span.first)
+        if max(computed - on_top, outputs) > budget:
+            return at
+    return len(spans)
 
 
 def micro_batches(model: Placed, spans: Sequence[Span]) -> Iterator[tuple[list[int], Batch]]:

@@ -173,7 +173,7 @@ def estimate_memory(
 
 def _micro_batch(answers: int, group: int, prompt: int, answer: int, budget: int) -> tuple[int, int, int]:
     """The fullest one's answers, its prompts, and the tokens of a prompt with the answers that share it."""
-    spans = [Span([row // group] * (prompt + answer), prompt) for row in range(answers)]
+    spans = [Span([row // group] * prompt + [row] * answer, prompt) for row in range(answers)]
     rows = packed_groups(spans, budget)[0]
     prompts = len({row // group for row in rows})
     return len(rows), prompts, prompt + answer * len(rows) // prompts

@@ -1,8 +1,9 @@
-"""A prompt that several answers share is computed once, and their numbers stay the same."""
+"""Tokens that sequences share from their start are computed once, and their numbers stay the same."""
 
 import shutil
 from contextlib import closing
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from random import Random
 
 import pytest
 import torch
@@ -20,22 +21,30 @@ from rlhf.tasks.rl.parts import load_sampler
 from tests.helpers import CPU, answers_of, configure, function, placed, rows, tiny_model, trainer_for
 
 LONG, SHORT = [2, 300, 301, 302, 303, 304], [2, 310, 311]
-SPANS = [
-    Span([*LONG, 320, 321], 5),
-    Span([*SHORT, 330], 2),
-    Span(LONG, 5),
-    Span([2, 340], 0),
-    Span([*LONG, 322, 323, 324], 5),
-    Span([*SHORT, 331, 332], 2),
-]
 PACKED = ["gpt2", "opt", "llama", "qwen3"]
+WAYS = ["one mask", "one by one", "recomputed", "in parts", "flash", "older GPU"]
+
+
+def branching_spans(seed, count=12):
+    """Each grows from an earlier one, so some are equal, some begin others, and some share nothing."""
+    random, spans = Random(seed), [Span(LONG, 5)]
+    while len(spans) < count:
+        earlier = random.choice(spans).tokens
+        tokens = earlier[: random.randint(0, len(earlier) + 3)]
+        tokens += random.choices(range(300, 303), k=random.choice([0, 1, 4] if tokens else [3]))
+        spans.append(Span(tokens, random.randrange(len(tokens))))
+    return spans
+
+
+def distinct_starts(sequences):
+    return len({tuple(tokens[: end + 1]) for tokens in sequences for end in range(len(tokens))})
 
 
 def like_flash(query, key, value, starts, longest, scale, keys_used=None):
     """What torch documents of the kernel: each sequence's causal mask ends at its lower right corner."""
     outputs = []
     for row, ((first, end), keys) in enumerate(zip(*(pairwise(x.tolist()) for x in starts), strict=True)):
-        assert end - first <= longest[0] and keys[1] - keys[0] <= longest[1]
+        assert 0 < end - first <= longest[0] and keys[1] - keys[0] <= longest[1]
         if keys_used is not None:
             keys = keys[0], keys[0] + int(keys_used[row])
         parts = [x.transpose(0, 1) for x in (query[first:end], key[slice(*keys)], value[slice(*keys)])]
@@ -51,9 +60,12 @@ def tokens_computed(model):
     return seen
 
 
-@pytest.mark.parametrize("way", ["whole", "recomputed", "in parts", "flash", "older GPU"])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", PACKED)
 def test_logits_and_gradients_equal_those_of_separate_passes(world, tmp_path, monkeypatch, family, way):
+    spans = branching_spans(family + way)
+    if way == "one by one":
+        monkeypatch.setattr("rlhf.models.attention._PAIRS_PER_CALL", 0)
     if way == "flash":
         monkeypatch.setattr("rlhf.models.attention.has_flash", lambda _: True)
         monkeypatch.setattr("rlhf.models.attention.flash_attention", like_flash)
@@ -65,18 +77,18 @@ def test_logits_and_gradients_equal_those_of_separate_passes(world, tmp_path, mo
     )
     ours = load_language_model(str(tmp_path), LoadOptions())
     make_trainable(ours, settings)
-    engine = PlainEngine(TrainConfig(micro_batch_tokens=5 if way == "in parts" else 99), CPU, torch.float32)
+    engine = PlainEngine(TrainConfig(micro_batch_tokens=8 if way == "in parts" else 99), CPU, torch.float32)
     learner, seen = engine.learner(ours, settings), tokens_computed(ours)
-    for indices, batch in micro_batches(learner, SPANS):
+    for indices, batch in micro_batches(learner, spans):
         logits = learner(batch)
         expected = torch.cat(
-            [plain(torch.tensor([SPANS[i].tokens])).logits[0, SPANS[i].first :] for i in indices]
+            [plain(torch.tensor([spans[i].tokens])).logits[0, spans[i].first :] for i in indices]
         )
+        assert seen.pop() == distinct_starts(spans[i].tokens for i in indices)
         assert torch.allclose(logits, expected, atol=1e-4)
         weights = torch.randn_like(logits)
         learner.backward((logits * weights).mean())
         (expected * weights).mean().backward()
-    assert sum(seen) == 15 + 5 + 2 + 5 * (way == "in parts")  # those read, and each prompt's others
     for (name, weight), twin in zip(ours.transformer.named_parameters(), plain.parameters(), strict=True):
         assert torch.allclose(weight.grad, twin.grad, atol=1e-6, rtol=1e-3), name
 
@@ -86,10 +98,10 @@ def test_a_critics_values_and_gradients_equal_those_of_separate_passes(world, tm
     plain = tiny_model(world, tmp_path, family).base_model
     head = torch.randn(1, output_width(plain.config), requires_grad=True)
     critic = ValueModel(load_language_model(str(tmp_path), LoadOptions()).transformer.base_model, Head(head))
-    spans, seen = sorted(SPANS, key=lambda span: span.context), tokens_computed(critic)
+    spans, seen = sorted(branching_spans(family), key=lambda span: span.tokens), tokens_computed(critic)
     values = critic(critic.batch(spans))
     hidden = torch.cat([plain(torch.tensor([s.tokens])).last_hidden_state[0, s.first :] for s in spans])
-    assert seen == [15 + 5 + 2]
+    assert seen == [distinct_starts(span.tokens for span in spans)]
     assert torch.allclose(values, hidden @ head.T, atol=1e-4)
     weights = torch.randn_like(values) / len(values)
     ours = torch.autograd.grad(values, [*critic.transformer.parameters(), critic.head.weight], weights)
@@ -118,7 +130,7 @@ def test_sampling_reads_a_prompt_once(world, tmp_path, vocabulary, static):
     model.can_replay = static
     prompts, seen = [LONG, SHORT, LONG, [*LONG[:-1], 350], SHORT], tokens_computed(model.module)
     together = answers_of(model, vocabulary, prompts)
-    assert seen[0] == 5 + 2 + len(prompts)
+    assert seen[0] == distinct_starts(prompts)
     for seed, answer in enumerate(together):
         (alone,) = answers_of(model, vocabulary, [prompts[seed]], first_seed=seed)
         assert answer.tokens == alone.tokens
@@ -127,11 +139,36 @@ def test_sampling_reads_a_prompt_once(world, tmp_path, vocabulary, static):
 
 def test_a_group_stays_whole_while_its_answers_fit_the_budget():
     def spans(prompt, answer, count):
-        return [Span([group] * (prompt + answer), prompt) for group in (1, 2) for _ in range(count)]
+        return [Span([group] * prompt + [row] * answer, prompt) for group in (1, 2) for row in range(count)]
 
     assert packed_groups(spans(150, 32, 8), 384) == [list(range(8)), list(range(8, 16))]
     assert packed_groups(spans(150, 150, 3), 384) == [[0, 1], [2], [3, 4], [5]]
-    assert max(map(len, packed_groups(spans(1600, 1, 64), 384))) == 3  # each holds a copy of the keys
+    assert max(map(len, packed_groups(spans(1600, 1, 64), 384))) == 4  # each holds a copy of the keys
+
+
+@pytest.mark.parametrize("budget", [1, 8, 20])
+def test_micro_batches_hold_each_span_once_and_keep_to_the_budget(budget):
+    for seed in range(50):
+        spans = branching_spans(seed, count=30)
+        groups = packed_groups(spans, budget)
+        assert sorted(index for group in groups for index in group) == list(range(len(spans)))
+        for own in ([spans[index] for index in group] for group in groups if len(group) > 1):
+            columns = zip(*(span.tokens[: span.first] for span in own), strict=False)
+            on_top = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
+            assert distinct_starts(span.tokens for span in own) <= budget + on_top
+            assert sum(len(span.tokens) - span.first for span in own) <= budget
+
+
+def test_a_system_prompt_longer_than_the_budget_is_still_shared():
+    spans = [Span.last([7] * 100 + [question] * 4) for question in range(10, 14)]
+    assert packed_groups(spans, 50) == [[0, 1, 2, 3]]
+
+
+def test_spans_in_any_order_get_their_own_logits(world, tmp_path):
+    plain, ours = tiny_model(world, tmp_path, "llama"), load_language_model(str(tmp_path), LoadOptions())
+    for spans in map(branching_spans, range(5)):
+        expected = [plain(torch.tensor([span.tokens])).logits[0, span.first :] for span in spans]
+        assert torch.allclose(ours(ours.batch(spans)), torch.cat(expected), atol=1e-4)
 
 
 def test_sampled_and_greedy_answers_in_one_batch_equal_those_apart(world, tmp_path):
