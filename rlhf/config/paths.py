@@ -13,6 +13,8 @@ def anchored(settings: Settings, folders: list[Path]) -> Settings:
     """A copy in which each path that exists under one of `folders` is absolute. Hub ids stay as they are."""
 
     def anchor(key: str, text: str) -> str:
+        if "judge" in key.split("."):  # its model is a name on a server
+            return text
         name = next(part for part in reversed(key.split(".")) if not part.isdigit())
         if name in ("model", "path", "held_out_path"):
             return _absolute(text, folders)

@@ -5,9 +5,11 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, field_serializer, model_validator
 
+from rlhf.config.judge import JudgeConfig
 from rlhf.config.section import Location, NamesModel
 
-ONE_KIND = "set one of model, function and url, or list several under sum"
+REWARD_KINDS = ("model", "function", "url", "judge", "sum")
+ONE_KIND = "set one of model, function and url, or a judge, or list several under sum"
 JunkKind = Literal[
     "empty", "markers", "punctuation", "cut_short", "looping", "word_salad", "echo", "other_answer"
 ]
@@ -23,6 +25,8 @@ class RewardSource(NamesModel):
     """`file.py:name` or `package.module:name`; from Python, also the function itself."""
     url: str | None = None
     """A service that speaks OpenRLHF's remote-reward protocol."""
+    judge: JudgeConfig | None = None
+    """A [language model that scores by a rubric](rewards.md#judges)."""
     name: str | None = None
     """In a sum: the part is logged as `reward/NAME`."""
     weight: float = 1.0
@@ -39,14 +43,17 @@ class RewardSource(NamesModel):
     max_tokens: int | None = Field(default=None, ge=4)
     """The longest text a model reads. Default: its own limit."""
     timeout: float = Field(default=60.0, gt=0)
-    """Seconds to wait for a service's reply."""
+    """Seconds to wait for the reply of a service or a judge."""
     time_limit: float | None = Field(default=None, gt=0)
     """Seconds that a function may take over one batch. After that the run is saved, and ends."""
     retries: int = Field(default=4, ge=0)
     """Further attempts after a failed request."""
+    concurrency: int | None = Field(default=None, ge=1)
+    """How many calls [run at the same time](rewards.md#concurrency). Above 1, functions run in threads.
+    Default: 8 requests to a judge, and one call of a function."""
 
     def _kinds(self) -> list[str]:
-        return [kind for kind in ("model", "function", "url", "sum") if getattr(self, kind, None)]
+        return [kind for kind in REWARD_KINDS if getattr(self, kind, None)]
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -83,6 +90,10 @@ class RewardConfig(RewardSource):
     """σ taken from an answer cut off by the length limit. Default: the share the reference finishes."""
     offload: bool = False
     """Keep reward models in host memory between uses."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """With `skip`, an answer [on which the reward fails](rewards.md#errors) gets no score."""
+    max_skipped_share: float = Field(default=0.25, gt=0, le=1)
+    """The run is saved, and ends, if more than this share of the latest answers are skipped."""
 
     @property
     def sources(self) -> list[RewardSource]:

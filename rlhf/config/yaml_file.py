@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from rlhf.config.paths import anchored
+from rlhf.config.reward import REWARD_KINDS
 from rlhf.config.schema import Config
 from rlhf.core.decoding import TextFile
 from rlhf.core.errors import InputError, first_line
@@ -24,7 +25,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 """Each written as `key.path=value`, or a value for each `key.path`."""
 
 _PROBLEMS_SHOWN = 10
-_REWARD_KINDS = ("model", "function", "url", "sum")
+_CHOOSES_A_REWARD = re.compile(rf"(eval\.)?reward\.(?P<kind>{'|'.join(REWARD_KINDS)})(\.url)?")
 _PASTED_SPACING = re.compile(r"^[ \t\xa0]*(?:\w+:[ \t\xa0]+)?", re.MULTILINE)
 """Indentation and the gap after a key, where editors and web pages leave tabs and no-break spaces."""
 
@@ -135,9 +136,10 @@ def _apply(settings: dict[str, Any], key: str, value: Any) -> None:
     if not isinstance(section, dict):
         raise InputError(f"Cannot set {key}: {'.'.join(parents)} is not a section of the config.")
     section[leaf] = value
-    if parents in (["reward"], ["eval", "reward"]) and leaf in _REWARD_KINDS and value:
-        for replaced in set(_REWARD_KINDS) - {leaf}:
-            section.pop(replaced, None)
+    if value and (chosen := _CHOOSES_A_REWARD.fullmatch(key)):
+        reward = settings["eval"]["reward"] if key.startswith("eval.") else settings["reward"]
+        for replaced in set(REWARD_KINDS) - {chosen["kind"]}:
+            reward.pop(replaced, None)
 
 
 def _value(key: str, text: str) -> Any:

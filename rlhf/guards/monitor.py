@@ -15,6 +15,8 @@ from rlhf.guards.measures import Expected, Survey
 from rlhf.guards.reading import Reading
 from rlhf.guards.trends import Trends
 
+SKIPPED_ANSWERS = "skipped_answers"
+"""The reward logs under this name how many answers it failed on, and gave no score."""
 _STEPS_BETWEEN_WARNINGS = 50
 _MOST_STEPS_UNREAD = 8
 _STEPS_AFTER_FALSE_ALARM = (5, 10, 20, 40)
@@ -65,7 +67,8 @@ class Monitor:
         self._is_alarmed = step >= self._alarms.quiet_until and bool(
             found["probe"] or self._answers_look_broken(step, numbers)
         )
-        return Observation(_skips(step, numbers), found, self._is_alarmed or self._has_moved_far())
+        skips = _skips(step, numbers) + self._reward_errors(step, numbers)
+        return Observation(skips, found, self._is_alarmed or self._has_moved_far())
 
     def probed(self, step: int, is_broken: bool) -> None:
         """Each alarm that a probe does not bear out doubles the wait before the next."""
@@ -115,6 +118,15 @@ class Monitor:
         self._trends.load_state_dict(state["trends"])
         self._losses.load_state_dict(state["losses"])
 
+    def _reward_errors(self, step: int, numbers: StepNumbers) -> list[Event]:
+        if not (failed := _failed_answers(numbers)):
+            return []
+        seen = (
+            f"The reward failed on {failed} of {len(numbers.answers)} answers, which get no score, as "
+            f"reward.on_error is skip. The metrics count them at every step, as reward/{SKIPPED_ANSWERS}."
+        )
+        return [replace(event, action="skip") for event in self.warn([Finding("reward_error", step, seen)])]
+
     def _answers_look_broken(self, step: int, numbers: StepNumbers) -> bool:
         """They are read once the window holds new ones."""
         answers, config = self._history.answers, self._config
@@ -135,6 +147,10 @@ class Monitor:
         return Estimate.of([answer.stats.kl for answer in self._history.answers])
 
 
+def _failed_answers(numbers: StepNumbers) -> int:
+    return round(numbers.row.get(f"reward/{SKIPPED_ANSWERS}") or 0)
+
+
 def _skips(step: int, numbers: StepNumbers) -> list[Event]:
     if numbers.overflow:
         seen = f"fp16 overflow in {numbers.fault}: update skipped and the loss scale halved."
@@ -143,7 +159,7 @@ def _skips(step: int, numbers: StepNumbers) -> list[Event]:
         return [
             finding("non_finite", step, f"Non-finite {numbers.fault}: the update is skipped").decided("skip")
         ]
-    if unscored := len(numbers.answers) - len(numbers.signals):
+    if (unscored := len(numbers.answers) - len(numbers.signals) - _failed_answers(numbers)) > 0:
         seen = f"Non-finite reward for {unscored} of {len(numbers.answers)} answers"
         done = "They are left out, or ranked last if degenerate. Check the reward for a division by zero."
         return [Event(step, "non_finite", "skip", f"{seen}. {done}")]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config.differences import differences
+from rlhf.config.reward import REWARD_KINDS
 from rlhf.config.sharing import shareable
 from rlhf.core.errors import InputError
 from rlhf.reports.diagnose import diagnose
@@ -14,7 +15,7 @@ from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.outcome import UNIT, Figures, before_and_after, gain_of
 
 _HABITS_NAMED = 3
-_YARDSTICKS = ("reward.model", "reward.function", "reward.url", "reward.label", "reward.sum", "data.path")
+_YARDSTICKS = (*(f"reward.{key}" for key in (*REWARD_KINDS, "label")), "data.path")
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,12 @@ def describe_failure(error: BaseException) -> str:
     return f"{summary} ({places[-1]})"
 
 
+def signature_of(error: BaseException) -> str:
+    """Its type and where it was raised. Its message may differ from batch to batch."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} {frame.filename}:{frame.lineno}"
+
+
 @contextmanager
 def _importable(folder: Path) -> Iterator[None]:
     """First on the path while loading, then last, so that a `datasets.py` there hides no library from us."""

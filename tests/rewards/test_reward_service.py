@@ -13,7 +13,7 @@ import pytest
 from rlhf.config.reward import RewardSource
 from rlhf.core.errors import InputError, RewardError
 from rlhf.data.prompt import Prompt
-from rlhf.rewards import service
+from rlhf.rewards import endpoint
 from rlhf.rewards.service import ServiceReward
 from rlhf.rewards.source import Context
 from tests.data.helpers import CHAT
@@ -83,7 +83,7 @@ def server():
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     pauses = []
-    monkeypatch.setattr(service, "sleep", pauses.append)
+    monkeypatch.setattr(endpoint, "sleep", pauses.append)
     return pauses
 
 
