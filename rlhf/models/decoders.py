@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
+from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +13,9 @@ from rlhf.engine.base import Placed
 from rlhf.models.batch import Batch, Span, micro_batches
 from rlhf.models.kv_cache import KVCache, StaticKVCache, left_padded_mask
 from rlhf.models.lean import lean_step
+
+_Fork = tuple[int, int]
+"""A branch, and the token that continues it."""
 
 
 class Decoder(Protocol):
@@ -26,7 +31,7 @@ class Decoder(Protocol):
         ...
 
     def keep(self, rows: Tensor) -> None:
-        """These rows, in this order, are the batch from now on. A row that keeps its place costs nothing."""
+        """These rows, in this order, are the batch from now on."""
         ...
 
 
@@ -39,7 +44,9 @@ def decoder_for(model: Placed, prompts: Sequence[list[int]], new_tokens: int, ro
     """One that can be refilled may start on the first `rows` prompts alone."""
     if not model.module.packed:
         return GeneralDecoder(model, prompts, new_tokens)
-    return PackedDecoder(model, prompts, new_tokens, rows or len(prompts))
+    if model.can_replay:
+        return StaticDecoder(model, prompts, new_tokens, rows or len(prompts))
+    return BranchingDecoder(model, prompts, new_tokens)
 
 
 def _last_column(inputs: dict[str, Any]) -> Batch:
@@ -48,17 +55,41 @@ def _last_column(inputs: dict[str, Any]) -> Batch:
     return Batch(inputs, rows, torch.full_like(rows, width - 1), width - 1)
 
 
-class PackedDecoder:
+def _prefill(
+    model: Placed, cache: KVCache | StaticKVCache, prompts: Sequence[list[int]], rows: Sequence[int]
+) -> Tensor:
+    """Puts the prompts in these rows of the cache, and gives their logits."""
+    logits: dict[int, Tensor] = {}
+    for indices, batch in micro_batches(model, list(map(Span.last, prompts))):
+        filled = [rows[index] for index in indices]
+        if filled:
+            cache.expect_prompts(filled, batch.inputs["layout"].lengths)
+            batch.inputs["layout"].cache = cache
+        logits.update(zip(filled, model(batch), strict=False))
+    return torch.stack([logits[row] for row in rows])
+
+
+def _step(model: Placed, tokens: Tensor, positions: Tensor, cache: KVCache | StaticKVCache) -> Tensor:
+    inputs = {
+        "input_ids": tokens[:, None],
+        "position_ids": positions[:, None],
+        "attention_mask": torch.ones_like(tokens)[:, None],
+        "layout": cache,
+        "use_cache": False,
+    }
+    return model(_last_column(inputs))
+
+
+class StaticDecoder:
+    """A fixed number of rows, each of which can take a new prompt once its answer has ended."""
+
+    is_static, is_lean = True, False
+
     def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int, rows: int) -> None:
-        self.is_static = static = model.can_replay
-        self._lean = None if static else lean_step(model.module.transformer, new_tokens)
-        self.is_lean = self._lean is not None
         self._model = model
         self._waiting = iter(prompts)
         self._positions = torch.tensor([len(prompt) for prompt in prompts[:rows]], device=model.device)
-        self._cache = (StaticKVCache if static else KVCache)(
-            self._positions, max(map(len, prompts)), new_tokens
-        )
+        self._cache = StaticKVCache(self._positions, max(map(len, prompts)), new_tokens)
 
     def start(self) -> Tensor:
         return self.refill(range(len(self._positions)))
@@ -68,37 +99,60 @@ class PackedDecoder:
         prompts = [next(self._waiting) for _ in rows]
         places, lengths = self._positions.new_tensor([list(rows), list(map(len, prompts))])
         self._positions[places] = lengths
-        if isinstance(self._cache, StaticKVCache):
-            self._cache.clear(places)
-        logits: dict[int, Tensor] = {}
-        for indices, batch in micro_batches(self._model, list(map(Span.last, prompts))):
-            filled = [rows[index] for index in indices]
-            if filled:
-                self._cache.expect_prompts(filled, batch.inputs["layout"].lengths)
-                batch.inputs["layout"].cache = self._cache
-            logits.update(zip(filled, self._model(batch), strict=False))
-        return torch.stack([logits[row] for row in rows])
+        self._cache.clear(places)
+        return _prefill(self._model, self._cache, prompts, rows)
 
     def step(self, tokens: Tensor, running: Tensor) -> Tensor:
         self._cache.expect_token(self._positions, running)
-        if self._lean and isinstance(self._cache, KVCache):
-            logits = self._lean(tokens, self._positions, self._cache)
-        else:
-            inputs = {
-                "input_ids": tokens[:, None],
-                "position_ids": self._positions[:, None],
-                "attention_mask": torch.ones_like(tokens)[:, None],
-                "layout": self._cache,
-                "use_cache": False,
-            }
-            logits = self._model(_last_column(inputs))
+        logits = _step(self._model, tokens, self._positions, self._cache)
         self._positions += running
         return logits
 
     def keep(self, rows: Tensor) -> None:
-        assert isinstance(self._cache, KVCache)
-        self._positions = self._positions[rows]
-        self._cache.keep(rows)
+        raise NotImplementedError("No row leaves a static decoder.")
+
+
+class BranchingDecoder:
+    """Rows whose tokens are equal so far are one branch. The model and the cache hold each branch once."""
+
+    is_static = False
+
+    def __init__(self, model: Placed, prompts: Sequence[list[int]], new_tokens: int) -> None:
+        lean = lean_step(model.module.transformer, new_tokens)
+        self._model, self._step, self.is_lean = model, lean or partial(_step, model), lean is not None
+        branches: dict[tuple[int, ...], int] = {}
+        self._branch_of_row = [branches.setdefault(tuple(prompt), len(branches)) for prompt in prompts]
+        self._prompts = list(map(list, branches))
+        self._positions = torch.tensor(list(map(len, branches)), device=model.device)
+        self._cache = KVCache(self._positions, max(map(len, branches)), new_tokens, len(prompts))
+
+    def start(self) -> Tensor:
+        return self._by_row(_prefill(self._model, self._cache, self._prompts, range(len(self._prompts))))
+
+    def step(self, tokens: Tensor, running: Tensor) -> Tensor:
+        forks = list(zip(self._branch_of_row, tokens.tolist(), strict=True))
+        places = _places(list(compress(forks, running.tolist())) or forks[:1])
+        self._branch_of_row = [places.get(fork, 0) for fork in forks]
+        parents, new_tokens = map(list, zip(*places, strict=True))
+        positions = self._positions[parents]
+        self._positions = positions + 1
+        self._cache.keep(parents)
+        self._cache.expect_token()
+        return self._by_row(self._step(tokens.new_tensor(new_tokens), positions, self._cache))
+
+    def keep(self, rows: Tensor) -> None:
+        self._branch_of_row = [self._branch_of_row[row] for row in rows.tolist()]
+
+    def _by_row(self, logits: Tensor) -> Tensor:
+        return logits.index_select(0, self._positions.new_tensor(self._branch_of_row))
+
+
+def _places(forks: list[_Fork]) -> dict[_Fork, int]:
+    """The distinct forks, numbered in order. One takes its branch's place, so that few keys are copied."""
+    distinct = dict.fromkeys(forks)
+    heirs = {fork[0]: fork for fork in distinct if fork[0] < len(distinct)}
+    others = (fork for fork in distinct if heirs.get(fork[0]) != fork)
+    return {heirs.get(place) or next(others): place for place in range(len(distinct))}
 
 
 class GeneralDecoder:

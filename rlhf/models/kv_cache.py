@@ -46,40 +46,44 @@ def _attend_to_visible(
 class KVCache:
     """Does no more work than it must. Prompts are right-aligned, so all rows write to one column."""
 
-    def __init__(self, lengths: Tensor, longest: int, new_tokens: int) -> None:
+    def __init__(self, lengths: Tensor, longest: int, new_tokens: int, most_rows: int) -> None:
         self._visible = left_padded_mask(lengths, longest, new_tokens)
-        self._column = longest - 1
-        self._layers: dict[int, Tensor] = {}  # [2, rows, heads, columns, width]
+        self._column, self._most_rows = longest - 1, most_rows
+        self._layers: dict[int, Tensor] = {}  # [2, most rows, heads, columns, width]
 
     def expect_prompts(self, rows: list[int], lengths: list[int]) -> None:
         self._rows, self._lengths = rows, lengths
 
-    def expect_token(self, positions: Tensor, running: Tensor) -> None:
+    def expect_token(self) -> None:
         self._column += 1
 
     def fill(self, index: int, key: Tensor, value: Tensor) -> None:
         if index not in self._layers:
-            rows, columns = self._visible.shape
-            self._layers[index] = value.new_empty(2, rows, key.shape[1], columns, key.shape[3])
-            self._layers[index][:, :, :, : self._column + 1] = 0  # masked, but a NaN would get through
+            columns = self._visible.shape[1]
+            self._layers[index] = value.new_empty(2, self._most_rows, key.shape[1], columns, key.shape[3])
+            self._written(index).zero_()  # padding is masked, but a NaN would get through
         pieces = (tensor[0].split(self._lengths, dim=1) for tensor in (key, value))
+        written = self._written(index)
         for row, keys, values in zip(self._rows, *pieces, strict=True):
-            slot = self._layers[index][:, row, :, self._column + 1 - keys.shape[1] : self._column + 1]
+            slot = written[:, row, :, -keys.shape[1] :]
             slot[0], slot[1] = keys, values
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = self._layers[index][:, :, :, : self._column + 1]
+        keys, values = self._written(index)
         keys[:, :, -1:], values[:, :, -1:] = key, value
         return _attend_to_visible(query, keys, values, self._visible[:, : self._column + 1], scale)
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, rows: list[int]) -> None:
+        """These rows, in this order. One may be named twice, but none that is named may be overwritten."""
         self._visible = self._visible[rows]
-        (places,) = (rows != torch.arange(len(rows), device=rows.device)).nonzero(as_tuple=True)
-        movers = rows[places]
-        for index, layer in self._layers.items():
+        moves = [(place, row) for place, row in enumerate(rows) if place != row]
+        for layer in self._layers.values() if moves else ():
             written = layer[:, :, :, : self._column + 1]
-            written.index_copy_(1, places, written.index_select(1, movers))
-            self._layers[index] = layer[:, : len(rows)]
+            for place, row in moves:
+                written[:, place] = written[:, row]
+
+    def _written(self, index: int) -> Tensor:
+        return self._layers[index][:, : len(self._visible), :, : self._column + 1]
 
 
 class StaticKVCache:

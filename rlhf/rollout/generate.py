@@ -10,13 +10,13 @@ import torch
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Placed
 from rlhf.engine.graphs import Replayed
-from rlhf.models.decoders import Decoder, PackedDecoder, can_refill, decoder_for
+from rlhf.models.decoders import Decoder, StaticDecoder, can_refill, decoder_for
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.tape import Seed, Tape
 
-_TOKENS_BETWEEN_CHECKS = {True: 2, False: 8}
+_TOKENS_BETWEEN_CHECKS = {True: 1, False: 8}
 """For answers that have ended: on a CPU, and on a GPU, where the host then has to wait."""
 _FREE_SHARE_WORTH_REFILLING = 0.25
 """A refill is a pass of its own through the model, however few its prompts."""
@@ -66,7 +66,7 @@ def _decode(model: Placed, decoder: Decoder, tape: Tape, limit: int) -> None:
                     break
                 if free and not decoder.is_static:
                     # A rank that is done keeps one row going for as long as the others need its shards.
-                    rows = tape.tokens.new_tensor(_closing_gaps(running) or [0])
+                    rows = tape.tokens.new_tensor([row for row, runs in enumerate(running) if runs] or [0])
                     tape.keep(rows)
                     decoder.keep(rows)
             step()
@@ -74,13 +74,7 @@ def _decode(model: Placed, decoder: Decoder, tape: Tape, limit: int) -> None:
 
 
 def _step_with_new_prompts(decoder: Decoder, tape: Tape, free: list[int]) -> None:
-    assert isinstance(decoder, PackedDecoder)
+    assert isinstance(decoder, StaticDecoder)
     logits, rows = decoder.step(tape.tokens, tape.running), tape.tokens.new_tensor(free)
     tape.refill(rows)
     tape.draw(logits.index_copy_(0, rows, decoder.refill(free)))
-
-
-def _closing_gaps(running: list[bool]) -> list[int]:
-    """The running rows. The last ones take the places of those that have ended, so that few have to move."""
-    alive = [row for row, runs in enumerate(running) if runs]
-    return [row if runs else alive.pop() for row, runs in enumerate(running[: len(alive)])]

@@ -2,7 +2,7 @@
 
 import shutil
 from contextlib import closing
-from itertools import pairwise, takewhile
+from itertools import compress, pairwise, takewhile
 from random import Random
 
 import pytest
@@ -14,6 +14,8 @@ from rlhf.core.streams import Stream
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
 from rlhf.models.batch import Span, micro_batches, packed_groups
+from rlhf.models.decoders import decoder_for
+from rlhf.models.kv_cache import KVCache
 from rlhf.models.loading import LoadOptions
 from rlhf.models.value import Head, ValueModel, output_width
 from rlhf.tasks.rl.inputs import read_inputs
@@ -135,6 +137,28 @@ def test_sampling_reads_a_prompt_once(world, tmp_path, vocabulary, static):
         (alone,) = answers_of(model, vocabulary, [prompts[seed]], first_seed=seed)
         assert answer.tokens == alone.tokens
         assert torch.allclose(answer.logprobs, alone.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_rows_that_are_equal_so_far_are_decoded_once(world, tmp_path, monkeypatch, lean):
+    plain, random = tiny_model(world, tmp_path, "llama"), Random(lean)
+    model, seen, attend = placed(load_language_model(str(tmp_path), LoadOptions())), [], KVCache.attend
+    monkeypatch.setattr(KVCache, "attend", lambda *given: seen.append(len(given[2])) or attend(*given))
+    if not lean:
+        monkeypatch.setattr("rlhf.models.decoders.lean_step", lambda *_: None)
+    texts = random.choices([LONG, SHORT, LONG[:4]], k=16)
+    with model.inference():
+        decoder = decoder_for(model, texts, 8)
+        decoder.start()
+        for _ in range(8):
+            texts = [[*text, random.choice([300, 300, 301])] for text in texts]
+            running = torch.tensor([row == 0 or random.random() < 0.85 for row in range(len(texts))])
+            logits = decoder.step(torch.tensor([text[-1] for text in texts]), running)[running]
+            texts = list(compress(texts, running))
+            decoder.keep(running.nonzero()[:, 0])
+            assert seen[-1] == len(set(map(tuple, texts)))
+            expected = torch.stack([plain(torch.tensor([text])).logits[0, -1] for text in texts])
+            assert torch.allclose(logits, expected, atol=1e-4)
 
 
 def test_a_group_stays_whole_while_its_answers_fit_the_budget():

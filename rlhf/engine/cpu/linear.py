@@ -15,7 +15,7 @@ _LARGE_WEIGHT = 2**16
 """With fewer elements, the detour through Python costs more than it saves."""
 _CACHED_WEIGHT = 2**18
 """One no larger stays in a core's cache, and oneDNN takes longer to start on it than MKL to finish."""
-_FEW_ROWS = range(3, 97)
+_FEW_ROWS = range(2, 97)
 _USUAL_ROWS = 8
 
 
