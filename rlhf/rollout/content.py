@@ -94,7 +94,7 @@ class Vocabulary:
             + _closing_traits("" if i in self._unspelled else text)
             for i, text in enumerate(self._texts)
         ]
-        self.traits = torch.tensor(traits, device=device)  # [vocabulary, traits]
+        self.traits = torch.from_numpy(np.array(traits, dtype=np.int64)).to(device)  # [vocabulary, traits]
         self.solid = self.traits[:, 0].bool()
         self.is_end = torch.zeros(size, dtype=torch.bool, device=device)
         self.is_end[self.end_ids] = True

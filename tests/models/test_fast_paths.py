@@ -224,7 +224,7 @@ def test_gradient_checkpointing_really_recomputes(world, tmp_path):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("count", [1, 9, 100])
+@pytest.mark.parametrize("count", [1, 3, 9, 100])
 @pytest.mark.parametrize("family", WIDE)
 def test_the_cpus_product_equals_the_plain_one(world, tmp_path, monkeypatch, family, count):
     monkeypatch.setattr("rlhf.engine.cpu.linear._CACHED_WEIGHT", 0)
@@ -236,7 +236,7 @@ def test_the_cpus_product_equals_the_plain_one(world, tmp_path, monkeypatch, fam
     with Operators() as called:
         (logits,) = read_spans(ours, [Span(tokens, 0)])
     assert torch.allclose(logits, plain(T([tokens])).logits[0], atol=1e-3)  # fp32 is off by 2e-4 here
-    if ONEDNN and count > 1:
+    if ONEDNN and count > 3:
         assert torch.ops.mkldnn._linear_pointwise.default in called.seen
 
 

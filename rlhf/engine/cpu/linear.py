@@ -15,7 +15,9 @@ _LARGE_WEIGHT = 2**16
 """With fewer elements, the detour through Python costs more than it saves."""
 _CACHED_WEIGHT = 2**18
 """One no larger stays in a core's cache, and oneDNN takes longer to start on it than MKL to finish."""
-_FEW_ROWS = range(2, 97)
+_FEW_ROWS = range(3, 97)
+_FEWEST_ROWS = range(2, 5)
+"""Without AVX-512, MKL multiplies these faster than oneDNN, if the weight comes first."""
 _USUAL_ROWS = 8
 
 
@@ -62,13 +64,14 @@ def _product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     rows = input.numel() // weight.shape[1]
     if weight.numel() <= _CACHED_WEIGHT or input.ndim < 2 or not rows or not _has_onednn():
         return nn.functional.linear(input, weight, bias)
-    if rows in _FEW_ROWS and weight.is_contiguous():
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    fewest = rows in _FEWEST_ROWS and not has_avx512
+    if (fewest or rows in _FEW_ROWS) and weight.is_contiguous():
         # With the factors swapped it is the few rows that are copied, and the weight is read once.
-        output = _onednn(weight, input.reshape(rows, -1).contiguous()).T.contiguous()
+        multiply = nn.functional.linear if fewest else _onednn
+        output = multiply(weight, input.reshape(rows, -1).contiguous()).T.contiguous()
         return (output if bias is None else output.add_(bias)).view(*input.shape[:-1], -1)
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return _onednn(input, weight, bias)
-    return nn.functional.linear(input, weight, bias)
+    return _onednn(input, weight, bias) if has_avx512 else nn.functional.linear(input, weight, bias)
 
 
 def _onednn(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
