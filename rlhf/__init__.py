@@ -6,6 +6,8 @@ The names in `__all__` are the public API. Everything in a submodule may change 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rlhf.core.importing import collector_paused
+
 if TYPE_CHECKING:
     from rlhf.api.demonstration import demo
     from rlhf.api.logs import compare, report
@@ -51,7 +53,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    with collector_paused():
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import rlhf
 from benchmarks.race.entry import Entry
-from rlhf.loop.task import Step, StepPlan
-from rlhf.runs.export import export, export_adapter
-from rlhf.tasks.rl.task import RLTask
 
 
 def save_marks(entry: Entry) -> None:
     """A checkpoint at each mark would bring a probe by the judge with it, and so time a different run."""
+    from rlhf.loop.task import Step, StepPlan
+    from rlhf.runs.export import export, export_adapter
+    from rlhf.tasks.rl.task import RLTask
+
     take_step, write = RLTask.step, export_adapter if entry.task.lora_rank else export
 
     def step(task: RLTask, plan: StepPlan) -> Step:
@@ -47,8 +48,9 @@ def train(entry: Entry) -> None:
         },
         group={"size": task.group_size},
     )
+    run_it = rlhf.train  # first, so that the package is loaded as a user's program loads it
     save_marks(entry)
-    print(rlhf.train(config, overrides=entry.overrides, progress=False).message)
+    print(run_it(config, overrides=entry.overrides, progress=False).message)
     entry.weights(entry.steps).symlink_to(run.absolute() / "actor")
 
 

@@ -16,8 +16,16 @@ class Experience:
     answer: Answer
     signal: float
     """The shaped reward, in σ."""
+    weight: float = 1.0
+    """How many answers' loss it stands for."""
     reference: Replay = field(init=False)  # set if the step made a reference pass
     advantages: Tensor = field(init=False)  # [tokens]; set by the algorithm
+
+
+def weights_of(items: Sequence[Experience], counts: Sequence[int]) -> Tensor:
+    """Each answer's weight, as many times as it has terms in a loss."""
+    weights = [item.weight for item, count in zip(items, counts, strict=True) for _ in range(count)]
+    return items[0].answer.logprobs.new_tensor(weights)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from rich.console import Console
 
 from rlhf.cli.status import exit_status, quieten_libraries
 from rlhf.config import Config
+from rlhf.core.importing import collector_paused
 from rlhf.core.launcher import is_main_rank
 from rlhf.display.progress import TerminalObserver
 from rlhf.display.streams import expendable_output
@@ -18,7 +19,8 @@ def run_training(config: Config, resume: bool) -> int:
 def _train(config: Config, resume: bool) -> int:
     console = Console(quiet=not is_main_rank())
     with TerminalObserver(console, config.log.print_answers_every) as observer:
-        from rlhf.tasks.train import observed_run
+        with collector_paused():
+            from rlhf.tasks.train import observed_run
 
         quieten_libraries()
         result = observed_run(config, resume, observer)

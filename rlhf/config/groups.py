@@ -28,3 +28,6 @@ class GroupConfig(Section):
     """With the KL in the loss, weight each token's estimate by its ratio. false is the GRPO paper's."""
     redraws: int = Field(default=0, ge=0)
     """At most this many more batches are sampled in a step, to replace groups whose rewards are all equal."""
+    flat_share: float = Field(default=0.25, gt=0, le=1)
+    """The share of [groups with equal rewards](algorithms.md#groups-with-equal-rewards) that are trained on.
+    Each then stands for those left out."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlhf.config.data import DataConfig, PretrainConfig
+from rlhf.config.defaults import defaults_for, fill_in
 from rlhf.config.goal import GoalConfig
 from rlhf.config.groups import GroupConfig
 from rlhf.config.pipeline import STAGES, PipelineConfig, Stage, shares_of
@@ -17,7 +18,13 @@ LORA_LEARNING_RATE = 2e-4
 _NO_START = "reward.model is required: the model that the reward model starts from"
 
 Schedule = Literal[
-    "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
+    "constant",
+    "constant_with_warmup",
+    "warmup_stable_decay",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
 ]
 
 
@@ -41,7 +48,8 @@ class LearnerConfig(Section):
 
     @property
     def rate(self) -> float:
-        if self.learning_rate is not None:
+        """Under `auto`, the default, for the stages that have no policy to measure."""
+        if isinstance(self.learning_rate, int | float):
             return self.learning_rate
         return LORA_LEARNING_RATE if self.lora_rank else FULL_LEARNING_RATE
 
@@ -49,6 +57,9 @@ class LearnerConfig(Section):
 class ActorConfig(NamesModel, LearnerConfig):
     model: Location
     """A causal language model, or a LoRA adapter of one."""
+    learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None  # type: ignore[assignment]
+    """A number, or [`auto`](algorithms.md#the-learning-rate), which is RL's default. In fine-tuning both
+    `auto` and the default are 1e-5, or 2e-4 with LoRA."""
     ema: bool = False
     """Also export `actor_ema/`, a moving average of the weights."""
     ema_decay: float = Field(default=0.992, ge=0, lt=1)
@@ -125,16 +136,18 @@ class TrainConfig(Section):
     stop_after: int | None = Field(default=None, ge=1)
     """Finish after this many applied steps, without shortening the schedule."""
     batch_size: int = Field(default=8, ge=1)
-    """Answers a step, over all ranks."""
+    """Answers a step, over all ranks. Under `grpo` and `rloo` the default is four groups."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass; gradients accumulate over passes. Default: 384 on a CPU, 4096 on a GPU."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The compute type. `auto` is bf16 on a GPU that has it, else fp16; on a CPU fp32, or
     [bf16](speed.md#bf16-on-a-cpu) where that is faster."""
     schedule: Schedule = "constant_with_warmup"
-    """The learning-rate schedule, as in transformers."""
+    """The learning-rate schedule, as in transformers. Under `grpo` and `rloo` the default is
+    `warmup_stable_decay`, which falls linearly over the last 40% of the steps."""
     warmup_steps: int = Field(default=10, ge=0)
-    """Steps over which the learning rate rises."""
+    """Steps over which the learning rate rises. Under `grpo` and `rloo` the default is a thirtieth of
+    `steps`, from 2 to 10."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     gather_for_rollout: bool | None = None
@@ -316,6 +329,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _defaults_follow_the_algorithm(self) -> Self:
+        if self.task in ("rl", "pipeline"):
+            fill_in(self, self.defaults)
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         generation = self.generation
         if generation.temperature == 0 and self.guards.enabled:
@@ -343,6 +362,11 @@ class Config(Section):
         return self
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        """Those that depend on other settings, by key."""
+        return defaults_for(self.answers_per_prompt, self.train.steps)
+
+    @property
     def has_critic(self) -> bool:
         return self.algorithm == "ppo" and self.task == "rl"
 
@@ -365,6 +389,9 @@ class Config(Section):
         return self.actor.rate
 
     @property
+    def critic_follows_actor(self) -> bool:
+        return self.critic.learning_rate is None and bool(self.critic.lora_rank) == bool(self.actor.lora_rank)
+
+    @property
     def critic_learning_rate(self) -> float:
-        is_trained_alike = bool(self.critic.lora_rank) == bool(self.actor.lora_rank)
-        return (self.actor if self.critic.learning_rate is None and is_trained_alike else self.critic).rate
+        return (self.actor if self.critic_follows_actor else self.critic).rate

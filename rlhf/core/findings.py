@@ -39,6 +39,8 @@ ADVICE: dict[Kind, str] = {
     "kl_blowup": "The actor is far from its reference. If its answers have got worse, lower "
     "actor.learning_rate or raise kl.coefficient.",
     "reward_saturation": "Look at the reward with `rlhf check`, and at reward.clip.",
+    "dead_reward": "A score that never varies teaches nothing. Try it on a right and a wrong answer. If it "
+    "is sound and only never earned, give partial credit or easier prompts.",
     "critic_divergence": "Lower critic.learning_rate.",
     "non_finite": "Use train.dtype bf16 or fp32, lower the learning rates, or check the starting weights.",
     "gibberish": "`rlhf check` shows whether the reward pays for junk. If it does, fix it; if not, raise "
@@ -67,6 +69,7 @@ WARNINGS = (
     "zero_loss",
     "loss_spike",
     "poor_start",
+    "not_learning",
 )
 """Further kinds, whose detectors give their own advice."""
 

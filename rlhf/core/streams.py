@@ -10,3 +10,4 @@ class Stream(IntEnum):
     MINIBATCHES = 3
     REWARD = 4
     REDRAWS = 5
+    FLAT_GROUPS = 6

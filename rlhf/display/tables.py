@@ -174,14 +174,20 @@ def _print_estimates(checked: dict[str, Any], console: Console) -> None:
     duration = clock(estimate["run_seconds"])
     facts.add_row("Time", f"about {estimate['step_seconds']:.1f} s a step, {duration} in all")
     reward = checked["reward"]
+    if reward:
+        with_length = (
+            "none" if reward["length_correlation"] is None else f"{reward['length_correlation']:+.2f}"
+        )
+        spread = f"mean {reward['offset']:.3g}, spread {reward['spread']:.3g}"
+        facts.add_row("Reward", f"{spread}, correlation with length {with_length}")
+    if len(checked["reward_parts"]) > 1:
+        for name, part in checked["reward_parts"].items():
+            facts.add_row(Text(f"  {printable(name)}"), _describe_part(part))
+    if (flat := checked["flat_group_share"]) is not None:
+        facts.add_row("Groups", f"{flat:.0%} have equal rewards, and teach nothing")
     if reward is None:
         console.print(facts)
         return
-    with_length = "none" if reward["length_correlation"] is None else f"{reward['length_correlation']:+.2f}"
-    facts.add_row(
-        "Reward",
-        f"mean {reward['offset']:.3g}, spread {reward['spread']:.3g}, correlation with length {with_length}",
-    )
     junk = Table("Answer", "Mean score", "Beats the real answer", box=box.SIMPLE)
     junk.add_row("real", f"{reward['offset']:.3f}", "")
     for row in reward["junk"]:
@@ -189,6 +195,15 @@ def _print_estimates(checked: dict[str, Any], console: Console) -> None:
             row["kind"], f"{row['mean']:.3f}", f"{row['win_rate']:.0%}", style="red" if row["wins"] else ""
         )
     console.print(facts, junk)
+
+
+def _describe_part(part: dict[str, Any]) -> str:
+    if part["mean"] is None:
+        return "scores no answer"
+    some = (
+        f", on the {part['scored_share']:.0%} of answers that it scores" if part["scored_share"] < 1 else ""
+    )
+    return f"mean {part['mean']:.3g}, spread {part['spread']:.3g}{some}"
 
 
 def print_findings(outcome: dict[str, Any], console: Console) -> None:

@@ -102,6 +102,10 @@ def lasting_mismatch(history: History, step: int) -> list[Finding]:
     return [finding("sampler_mismatch", step, seen)]
 
 
+def going_nowhere(history: History, step: int) -> list[Finding]:
+    return history.now.stalls
+
+
 DETECTORS: dict[Detector, Effect] = {lasting_faults: "rollback"}
 """For every task. A supervised step has no answers, and only `loss` and `grad_norm` in its row."""
 RL_DETECTORS: dict[Detector, Effect] = {
@@ -111,6 +115,7 @@ RL_DETECTORS: dict[Detector, Effect] = {
     leaning_on_floor: "probe",
     constant_reward: "warn",
     opposed_reward: "warn",
+    going_nowhere: "warn",
 }
 
 

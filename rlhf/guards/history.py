@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlhf.core.findings import Finding
 from rlhf.guards.reading import Reading
 
 WINDOW_ANSWERS = 32
@@ -27,6 +28,8 @@ class StepNumbers:
     """Each finite raw score, and the kind of fault for which the guards held that answer back, or ''."""
     mismatch: bool = False
     """Sampling and training log-probabilities differ by more than rounding."""
+    stalls: list[Finding] = field(default_factory=list)
+    """They go by the whole run, which a history does not hold."""
 
     @property
     def critic_loss(self) -> float | None:

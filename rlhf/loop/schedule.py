@@ -4,6 +4,8 @@ import math
 
 from rlhf.config.schema import TrainConfig
 
+_DECAYING_SHARE = 0.4
+
 
 def total_steps(train: TrainConfig, examples: int, step: int = 0, position: int = 0) -> int:
     """Passes over the data are counted in examples, since a resumed run may have another batch size."""
@@ -21,6 +23,8 @@ def learning_rate_factor(schedule: str, step: int, warmup_steps: int, total_step
     progress = (step - 1 - warmup_steps) / max(1, total_steps - warmup_steps)
     if schedule in ("linear", "polynomial"):  # transformers' polynomial has power 1
         return 1 - progress
+    if schedule == "warmup_stable_decay":
+        return min(1.0, (1 - progress) / _DECAYING_SHARE)
     if schedule in ("cosine", "cosine_with_restarts"):  # and its restarts, one cycle
         return (1 + math.cos(math.pi * progress)) / 2
     return 1.0

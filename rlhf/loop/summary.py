@@ -13,6 +13,8 @@ _CAUSES = {
     "reward_overoptimized": "the second opinion only fell",
     "reward_saturation": "nearly all answers got the same reward",
     "no_signal": "the answers to a prompt nearly always got the same reward",
+    "not_learning": "its policy hardly moved (not_learning)",
+    "dead_reward": "the reward, or a part of it, did not vary (dead_reward)",
 }
 
 

@@ -86,7 +86,9 @@ class Plot:
 def drawing() -> AbstractContextManager[None]:
     import matplotlib
 
-    return matplotlib.rc_context({**matplotlib.rcParamsDefault, **_STYLE})  # not the user's matplotlibrc
+    # Not the user's matplotlibrc. Setting the backend would import pyplot.
+    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    return matplotlib.rc_context(defaults | _STYLE)
 
 
 def new_axes() -> "Axes":

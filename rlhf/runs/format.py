@@ -9,9 +9,11 @@ from typing import Any, NotRequired
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
-VERSION = 4
+VERSION = 5
 COMPUTE_TYPE = "computed in"
 """An optional key of a state's `origin`. Without it, a run on a CPU under `train.dtype: auto` was in fp32."""
+DEFAULTS = "defaults"
+"""The key of an RL run's `origin` that holds the defaults it began with."""
 
 
 class AnswerStats(TypedDict):
@@ -127,6 +129,18 @@ class Whitener(TypedDict):
     mean_square: float
 
 
+class AutoRate(TypedDict):
+    rate: float | None
+    curvature: float | None
+    measured: int
+
+
+class Variation(TypedDict):
+    unvaried: dict[str, float | None]
+    answers: int
+    has_taught: bool
+
+
 class LossScale(TypedDict):
     value: float
     enabled: bool
@@ -144,6 +158,8 @@ class State(TypedDict):
     """This and the fields below are RL's."""
     kl_factor: NotRequired[float]
     whitener: NotRequired[Whitener]
+    auto_rate: NotRequired[AutoRate]
+    variation: NotRequired[Variation]
 
 
 class Content(TypedDict):
@@ -171,6 +187,14 @@ def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
         state["kept"] = {"merit_by": "", "latest": kept, "peak": kept}
     if version <= 3:
         _from_version_3(state)
+    if version <= 4 and "baseline" in state:
+        state["auto_rate"] = {"rate": None, "curvature": None, "measured": 0}
+        # What the rewards did so far is not known, so none is taken for dead.
+        state["variation"] = {
+            "unvaried": {},
+            "answers": max(1, state["progress"]["position"]),
+            "has_taught": True,
+        }
     return content
 
 

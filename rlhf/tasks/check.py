@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import accumulate
+from statistics import fmean, pstdev
 from typing import Any
 
 import psutil
@@ -17,12 +18,15 @@ from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine
 from rlhf.guards.detectors import unfit_from_the_start
+from rlhf.guards.stalls import dead_reward
 from rlhf.loop.observer import Observer
 from rlhf.loop.schedule import total_steps
 from rlhf.models.batch import read_spans
 from rlhf.models.memory import GB, estimate_memory
+from rlhf.rewards.total import Scores
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.from_memory import on_disk_for_now
+from rlhf.tasks.rl.batches import flat_group_share
 from rlhf.tasks.rl.inputs import Inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 from rlhf.tasks.stored_run import start_alone
@@ -30,6 +34,7 @@ from rlhf.tasks.supervised.preview import preview
 
 _JUNK_PAIRS = 32
 _EXAMPLES = 8
+_GROUPS = 12
 _UNCHECKED = "The reference, the reward and the time were not checked"
 
 
@@ -60,6 +65,8 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
         "dtype": str(engine.dtype).removeprefix("torch."),
         "reference": None,
         "reward": None,
+        "reward_parts": {},
+        "flat_group_share": None,
         "estimate": {**estimate, "step_seconds": None, "run_seconds": None},
         "unchecked": None,
     }
@@ -69,7 +76,7 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
         reason = f"one process needs {to_load:.1f} GB to sample from the models, and {free:.1f} GB are free"
         return checked | {"unchecked": f"{_UNCHECKED}: {reason}."}
     try:
-        measured, timing = _measure(RLTask(inputs, engine, observer.note), examples, observer)
+        measured, timing = _measure(RLTask(inputs, engine, observer.note), examples)
     except torch.OutOfMemoryError:
         return checked | {"unchecked": f"{_UNCHECKED}: one process ran out of memory with the models."}
     return checked | measured | {"estimate": estimate | timing}
@@ -125,25 +132,23 @@ def _free_and_total_gb(device: torch.device) -> tuple[float, float]:
     return free / GB, total / GB
 
 
-def _measure(
-    task: RLTask, examples: list[Prompt], observer: Observer
-) -> tuple[dict[str, Any], dict[str, float]]:
+def _measure(task: RLTask, examples: list[Prompt]) -> tuple[dict[str, Any], dict[str, float]]:
     warnings = task.begin(None, _JUNK_PAIRS)
     verdict = task.verdict(0)
     findings = [*unfit_from_the_start(task.config, verdict.findings), *warnings]
     baseline, profile = task.baseline, task.reward_profile
     if baseline.calibration.mean is None:
         findings.append(Finding("non_finite", 0, "The reward gave no finite score to any answer. Fix it."))
-    elif baseline.calibration.std is None:
-        observer.note(
-            "Every answer of the reference gets the same score: nothing is learned until one differs."
-        )
-    seconds = _seconds_a_step(task)
+    seconds, step_scores = _rehearse_step(task)
+    flat_share = _flat_group_share(task, step_scores)
+    dead = dead_reward(task.variation, task.config, 0) if baseline.calibration.mean is not None else []
     measured = {
         "findings": [asdict(finding) for finding in findings],
-        "warnings": [asdict(finding) for finding in verdict.warnings],
+        "warnings": [asdict(finding) for finding in (*verdict.warnings, *dead)],
         "reference": baseline.summary(),
         "reward": asdict(profile) if profile else None,
+        "reward_parts": {name: _spread(scores) for name, scores in task.reference_scores.sources.items()},
+        "flat_group_share": flat_share,
         "reward_examples": task.parts.reward.readings(examples, "(the answer)"),
     }
     return measured, {
@@ -152,13 +157,32 @@ def _measure(
     }
 
 
-def _seconds_a_step(task: RLTask) -> float:
-    """A timed rollout, plus three times a timed forward pass of each learner for its update."""
+def _spread(scores: list[float]) -> dict[str, float | None]:
+    given = list(filter(math.isfinite, scores))
+    return {
+        "mean": fmean(given) if given else None,
+        "spread": pstdev(given) if given else None,
+        "scored_share": len(given) / len(scores),
+    }
+
+
+def _flat_group_share(task: RLTask, first_step: Scores) -> float | None:
+    """Over as many first steps as hold a few groups. Their scores may also show a part to vary."""
+    size, batch = task.config.answers_per_prompt, task.config.train.batch_size
+    later = range(batch, _GROUPS * size, batch) if size > 1 else ()
+    steps = [first_step, *(task.score(task.roll_out(position, with_kl=False)) for position in later)]
+    for scores in steps:
+        task.variation.observe(scores.sources)
+    return flat_group_share([score for scores in steps for score in scores.total], size)
+
+
+def _rehearse_step(task: RLTask) -> tuple[float, Scores]:
+    """Its seconds are a rollout's, plus three times a forward pass of each learner for its update."""
     start = time.perf_counter()
     rollout = task.roll_out(0, with_kl=task.kl.coefficient() > 0)
-    task.score(rollout)
+    scores = task.score(rollout)
     sampled = time.perf_counter()
     for model in task.learners.values():
         for answer in rollout.answers:
             read_spans(model, [answer.span])[0].sum().item()
-    return sampled - start + 3 * task.config.ppo.epochs * (time.perf_counter() - sampled)
+    return sampled - start + 3 * task.config.ppo.epochs * (time.perf_counter() - sampled), scores

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from statistics import fmean
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import rlhf
 from rlhf.config.unused import unused_settings
 from rlhf.guards.policy import GuardState
 from rlhf.loop.observer import Observer
+from rlhf.loop.task import StepPlan
 from rlhf.models.memory import estimate_memory
 from rlhf.tasks.check import check
 from tests.helpers import (
@@ -23,7 +25,7 @@ from tests.helpers import (
     weight_gap,
 )
 
-GRPO = ("algorithm=grpo", "group.size=4", "generation.max_answer_tokens=24")
+GRPO = ("algorithm=grpo", "group.size=4", "train.batch_size=8", "generation.max_answer_tokens=24")
 REDRAWN = (*GRPO, "group.size=2", "group.redraws=2", function("one_in_three"), "reward.cutoff_penalty=0")
 NO_KL = ("kl.coefficient=0", "generation.min_answer_tokens=0")
 
@@ -95,6 +97,24 @@ def test_equal_rewards_leave_the_weights_alone_and_redraws_are_bounded(world, tm
     assert len(batches) == len(set(batches)) == 3
     assert (row["flat_group_share"], row["replaced_group_share"]) == (1, 0)
     assert weight_gap(folder / "actor", world / "actor") == 0
+
+
+def test_a_few_flat_groups_stand_for_all_and_the_expected_loss_stays(world, tmp_path):
+    other = rlhf.train(configure(world, tmp_path / "other", *GRPO, "actor.learning_rate=1e-3")).output_dir
+    settings = *GRPO, "group.kl_in=loss", f"reference.model={other / 'actor'}", "actor.learning_rate=0"
+    sizes = "generation.max_answer_tokens=4", "train.batch_size=16"
+    trainer = trainer_for(configure(world, tmp_path / "run", *settings, *sizes))
+    trainer.recorder.close()
+    task, rollout = trainer.task, trainer.task.roll_out(0)
+
+    def loss(step):
+        updates = task.updater.update(rollout, [0.0] * 16, 0.1, StepPlan(step, 0, 1.0, 0))
+        return updates.mean("actor_loss")
+
+    thinned = [loss(step) for step in range(1, 151)]
+    task.config.group.flat_share = 1.0
+    assert fmean(thinned) == pytest.approx(loss(1), rel=0.15) and loss(1) > 0
+    assert 0.2 < thinned.count(0.0) / 150 < 0.45  # all four groups are left out 0.75 ** 4 of the time
 
 
 def test_redraws_change_what_is_learned_but_not_what_is_logged(world, tmp_path):

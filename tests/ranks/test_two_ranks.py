@@ -10,7 +10,17 @@ from transformers import AutoModelForCausalLM
 
 import rlhf
 from tests.helpers import ROOT, config_file, configure, decisions, rows, run, train_with, weight_gap
-from tests.ranks.scenarios import GROUPS, JUDGED, KILLED, LEAN, ONE_UPDATE, SMALL, pretraining, ruin_at
+from tests.ranks.scenarios import (
+    AUTO_RATE,
+    GROUPS,
+    JUDGED,
+    KILLED,
+    LEAN,
+    ONE_UPDATE,
+    SMALL,
+    pretraining,
+    ruin_at,
+)
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -80,6 +90,13 @@ def test_groups_split_across_ranks_match_the_plain_engine(world, out):
     assert rows(out / "groups") == [pytest.approx(row, abs=1e-4) for row in rows(plain)]
     assert weight_gap(plain / "actor", world / "actor") > 1e-4
     assert_same_weights(out / "groups", plain, 2e-5, ("actor",))
+
+
+def test_two_ranks_find_the_learning_rate_that_one_finds(world, out):
+    plain = rlhf.train(configure(world, out / "auto_plain", *SMALL, *AUTO_RATE)).output_dir
+    alone, together = ([row["learning_rate"] for row in rows(folder)] for folder in (plain, out / "auto"))
+    assert together == pytest.approx(alone, rel=0.02)
+    assert alone[-1] < 4**5 * alone[0]  # the measurements, and not the limit on a rise, have set it
 
 
 def test_bf16_trains_and_exports_fp32(out):

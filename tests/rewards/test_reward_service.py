@@ -1,50 +1,21 @@
 import base64
 import datetime
-import json
 import logging
-import threading
 import time
 import traceback
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from rlhf.config.reward import RewardSource
 from rlhf.core.errors import InputError, RewardError
 from rlhf.data.prompt import Prompt
-from rlhf.rewards import endpoint
 from rlhf.rewards.service import ServiceReward
-from rlhf.rewards.source import Context
+from rlhf.rewards.source import Context, Failure
 from tests.data.helpers import CHAT
+from tests.rewards.servers import reply, serving, slow
 
 BATCH = ([Prompt("2+2=", [1], columns={"answer": 4}), Prompt("Hi", [2])], ["4", " café"], [[3], [4]])
 SCORES = [5.0, 7.0]  # the lengths of the two queries
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Follows the server's script, one entry a request, and then scores by length."""
-
-    def do_POST(self):
-        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append(self)
-        with suppress(ConnectionError):
-            (self.server.script.pop(0) if self.server.script else by_length)(self)
-
-    def log_message(self, *_):
-        pass
-
-
-def reply(content, status=200, headers=None):
-    def send(handler):
-        body = (content if isinstance(content, str) else json.dumps(content)).encode()
-        handler.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            handler.send_header(name, str(value))
-        handler.end_headers()
-        handler.wfile.write(body)
-
-    return send
 
 
 def by_length(handler):
@@ -53,10 +24,6 @@ def by_length(handler):
 
 def first_query_only(handler):
     reply({"rewards": len(handler.body["query"][0])})(handler)
-
-
-def slow(handler):
-    time.sleep(2)
 
 
 def trickle(handler):
@@ -72,19 +39,8 @@ def hang_up(handler):
 
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.script, server.seen = [], []
-        server.url = f"http://127.0.0.1:{server.server_port}/get_reward"
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+    with serving("/get_reward", by_length) as server:
         yield server
-        server.shutdown()
-
-
-@pytest.fixture(autouse=True)
-def pauses(monkeypatch):
-    pauses = []
-    monkeypatch.setattr(endpoint, "sleep", pauses.append)
-    return pauses
 
 
 def connect(url, **settings):
@@ -174,6 +130,18 @@ def test_a_refused_request_is_not_repeated(server, status):
     with pytest.raises(RewardError, match=f"HTTP {status}: 'no'"):
         connect(server.url).score(*BATCH)
     assert len(server.seen) == 1
+
+
+def test_the_answer_that_a_service_fails_on_can_be_skipped_but_an_outage_cannot(server):
+    server.usual = lambda h: (reply("boom", 500) if "Hi café" in h.body["query"] else by_length)(h)
+    with pytest.raises(RewardError, match=r"reward\.on_error: skip"):
+        connect(server.url).score(*BATCH)
+    reward = ServiceReward(RewardSource(url=server.url), Context(skips=True))
+    first, second = reward.score(*BATCH)
+    assert first == 5 and isinstance(second, Failure) and "' café'" in second.message
+    server.usual = reply("down", 503)
+    with pytest.raises(RewardError, match="HTTP 503"):
+        reward.score(*BATCH)
 
 
 def test_a_service_that_goes_away(server, pauses):

@@ -11,7 +11,7 @@ from rlhf.guards.measures import summary
 from rlhf.guards.reading import Reading
 from rlhf.judge.judge import Judge
 from rlhf.rewards.shaping import Calibration, demote, limit
-from rlhf.rewards.total import Reward
+from rlhf.rewards.total import Reward, Scores
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import Floor, default_floor
 
@@ -55,10 +55,10 @@ class Baseline:
             "goal": config.goal.answer_words and config.goal.answer_words[0]
         }
 
-    def calibrate(self, reward: Reward) -> list[float]:
+    def calibrate(self, reward: Reward) -> Scores:
         reward.seed(0)
-        scores = reward.score_answers(self.rollout.answers).total
-        self.calibration.observe(scores)
+        scores = reward.score_answers(self.rollout.answers)
+        self.calibration.observe(scores.total)
         return scores
 
     def calibrated(self, scores: Sequence[float]) -> list[float]:

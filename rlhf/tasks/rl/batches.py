@@ -48,13 +48,20 @@ def flat_group_share(scores: Sequence[float], size: int) -> float | None:
     return fmean(flat) if flat else None
 
 
-def replace_flat_groups(batch: Batch, redraws: Iterator[Batch], size: int) -> Batch:
-    """Takes no more of `redraws` than it needs. Flat groups that are left at the end stay in the batch.
+def flat_groups(signals: Sequence[float], size: int) -> list[list[int]]:
+    """By the shaped signal, so a group is not flat if it has a degenerate answer to rank below a real one."""
+    return [rows for rows in in_groups(range(len(signals)), size) if size > 1 and not _differ(signals, rows)]
 
-    It goes by the shaped signal, so a group stays if it has a degenerate answer to rank below a real one.
-    """
-    groups = in_groups(range(len(batch.signals)), size)
-    flat = [rows for rows in groups if not _differ(batch.signals, rows)]
+
+def teaches(signals: Sequence[float], size: int) -> bool:
+    """Whether any answers that are compared differ: those of a group, or under PPO those of the batch."""
+    groups = in_groups(range(len(signals)), size if size > 1 else len(signals))
+    return any(_differ(signals, rows) for rows in groups)
+
+
+def replace_flat_groups(batch: Batch, redraws: Iterator[Batch], size: int) -> Batch:
+    """Takes no more of `redraws` than it needs. Flat groups that are left at the end stay in the batch."""
+    groups, flat = in_groups(range(len(batch.signals)), size), flat_groups(batch.signals, size)
     while flat and not batch.rollout.fault and (spare := next(redraws, None)):
         useful = [rows for rows in groups if _differ(spare.signals, rows)][: len(flat)]
         moves = {old: new for rows in useful for old, new in zip(flat.pop(0), rows, strict=True)}

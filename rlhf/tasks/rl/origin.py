@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from rlhf.config import Config
+from rlhf.config.defaults import EARLIER_DEFAULTS, fill_in
 from rlhf.config.differences import differences
 from rlhf.config.yaml_file import read_settings
 from rlhf.core.errors import InputError
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Engine, Learner, Placed
-from rlhf.runs.format import COMPUTE_TYPE
+from rlhf.runs.format import COMPUTE_TYPE, DEFAULTS
 from rlhf.tasks.rl.parts import Parts
 
 _WEIGHTS = "the weights of"
@@ -23,19 +24,22 @@ _UNRECORDED: dict[str, Any] = {
     "data.deepspeed_chat_formats": False,
     "actor.lora_alpha": None,
     "critic.lora_alpha": None,
+    DEFAULTS: EARLIER_DEFAULTS,
 }
 """What a run had whose checkpoints are older than these settings."""
+_KEPT = ("critic.lora_rank", "data.whole_rows", "data.deepspeed_chat_formats")
 
 
 def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
     """Where a default has changed since the run began, it keeps the value that it had."""
-    stored = stored and _UNRECORDED | stored
-    for name in stored.keys() & {"critic.lora_rank", "data.whole_rows", "data.deepspeed_chat_formats"}:
-        owner, key = name.split(".")
-        if key not in (section := getattr(config, owner)).model_fields_set:
-            kept = section.model_copy(update={key: stored[name]})
-            config = config.model_copy(update={owner: kept})
+    if stored:
+        stored, config = _UNRECORDED | stored, config.model_copy()
+        fill_in(config, {name: stored[name] for name in _KEPT if name in stored} | stored[DEFAULTS])
     return config
+
+
+def of_defaults(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
+    return {DEFAULTS: (_UNRECORDED | stored)[DEFAULTS] if stored else config.defaults}
 
 
 def keep_compute_type(

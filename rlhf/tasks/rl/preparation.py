@@ -20,4 +20,6 @@ def prepare_rl(
     origin.refuse_changes(stored, origin.of_settings(config))
     inputs = engine.ranks.together(lambda: read_inputs(config, note))
     engine.ranks.on_main(lambda: require_disk(inputs, folder))
-    return RLTask(inputs, engine, note)
+    task = RLTask(inputs, engine, note)
+    task.origin |= origin.of_defaults(config, stored)
+    return task

@@ -20,6 +20,7 @@ from rlhf.guards.limits import Verdict
 from rlhf.guards.measures import summary
 from rlhf.judge.evaluation import Evaluator
 from rlhf.judge.judge import Judge, Look
+from rlhf.loop.schedule import total_steps
 from rlhf.loop.task import Evaluation, Step, StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.rewards.junk import profile_reward
@@ -28,10 +29,11 @@ from rlhf.rollout.sampler import Rollout
 from rlhf.runs.export import can_export_adapter, export, export_adapter
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
-from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups
+from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups, teaches
 from rlhf.tasks.rl.gains import as_evaluation
 from rlhf.tasks.rl.inputs import Inputs
 from rlhf.tasks.rl.parts import load_parts
+from rlhf.tasks.rl.stall_watch import StallWatch
 from rlhf.tasks.rl.update import Updater
 
 _QUICK_JUNK_PAIRS = 16
@@ -55,6 +57,7 @@ class RLTask:
         )
         self.kl = KLController(config.kl.coefficient, config.kl.target)
         self.states: dict[str, Stateful] = {"kl_factor": self.kl, **self.algorithm.states}
+        self.states["auto_rate"] = self.updater.rates.controller
         self.rewound = list(self.algorithm.states)
         self.origin = origin.of_settings(config) | origin.of_contents(prompts, parts, self.learners)
         self._draws = Draws(config, prompts.train)
@@ -62,12 +65,17 @@ class RLTask:
     def begin(self, stored: dict[str, Any] | None, junk_pairs: int = _QUICK_JUNK_PAIRS) -> list[Finding]:
         self._note("Measuring the reference's answers")
         baseline = self.states["baseline"] = self.baseline = Baseline(self.config, self.judge)
+        last_step = total_steps(self.config.train, self.examples)
+        self._stalls = StallWatch(self.config, self.actor, self.engine.ranks, baseline.rollout, last_step)
+        self.variation = self.states["variation"] = self._stalls.variation
         if stored:
             baseline.load_state_dict(stored["baseline"])
             if baseline.calibration.mean is None:
                 baseline.calibrate(self.parts.reward)
             return []
         rollout, scores = baseline.rollout, baseline.calibrate(self.parts.reward)
+        self.variation.observe(scores.sources)
+        self.reference_scores = scores
         self.algorithm.calibrate(rollout.answers)
 
         def score(prompts: Sequence[Prompt], texts: Sequence[str]) -> list[float]:
@@ -75,7 +83,9 @@ class RLTask:
                 prompts, texts, self.parts.sampler.vocabulary.tokenizer
             ).total
 
-        profile = profile_reward(score, rollout.prompts, rollout.texts, scores, junk_pairs, self.config.goal)
+        profile = profile_reward(
+            score, rollout.prompts, rollout.texts, scores.total, junk_pairs, self.config.goal
+        )
         self.reward_profile = profile
         return profile.findings(baseline.floor > 2 or baseline.holds_back_two_words) if profile else []
 
@@ -104,6 +114,7 @@ class RLTask:
             updates.overflow,
             self._held_back(rollout, scores),
             self._sampler_disagrees(updates),
+            self._stalls.observe(plan, scores.sources, teaches(batch.signals, size), updates),
         )
         return Step(row, self._samples(plan.step, rollout, scores), numbers)
 
@@ -192,6 +203,7 @@ class RLTask:
             **({"pretrain_loss": updates.mean("pretrain_loss")} if self.config.pretrain.path else {}),
             "kl_coefficient": kl_coefficient,
             "learning_rate": updates.rates["actor"],
+            **({"step_kl": updates.mean("step_kl")} if "step_kl" in updates.figures else {}),
             "updates": updates.count,
             "applied": updates.count > 0,
         }

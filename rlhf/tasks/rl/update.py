@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.base import Algorithm, Experience, Minibatch, ScoredBatch
+from rlhf.algorithms.base import Algorithm, Experience, Minibatch, ScoredBatch, weights_of
 from rlhf.algorithms.kl import approximate_kl
 from rlhf.algorithms.losses import early_end_loss
 from rlhf.core.streams import Stream
@@ -20,13 +20,16 @@ from rlhf.models.batch import Span, micro_batches
 from rlhf.rollout.answer import replay
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.sampler import Rollout
+from rlhf.tasks.rl.batches import flat_groups
 from rlhf.tasks.rl.inputs import Inputs
+from rlhf.tasks.rl.rates import Rates
 
 
 class Updater:
     def __init__(self, inputs: Inputs, engine: Engine, actor: Learner, algorithm: Algorithm) -> None:
         config = self._config = inputs.config
         self._engine, self._ranks, self._actor, self._algorithm = engine, engine.ranks, actor, algorithm
+        self.rates = Rates(config, actor, engine.ranks)
         self.pretraining_text: TextBlocks | None = None
         if config.pretrain.path:
             longest = config.data.max_prompt_tokens + config.generation.max_answer_tokens
@@ -39,21 +42,24 @@ class Updater:
         self, rollout: Rollout, signals: Sequence[float], kl_coefficient: float, plan: StepPlan
     ) -> Updates:
         """An answer whose signal is not finite is left out."""
-        config, factor = self._config, plan.learning_rate_factor
-        rates = {"actor": factor * config.actor_learning_rate, "critic": factor * config.critic_learning_rate}
-        learners = {"actor": self._actor, **self._algorithm.learners}
-        updates = Updates(learners, rates, self._engine.loss_scale, rollout.fault)
+        config, learners = self._config, {"actor": self._actor, **self._algorithm.learners}
+        updates = Updates(learners, self.rates.of_step(plan), self._engine.loss_scale, rollout.fault)
         scored = {row: signal for row, signal in enumerate(signals) if math.isfinite(signal)}
         if updates.fault or not scored:
             return updates
-        own = _experiences(rollout, scored)
+        flat = flat_groups(signals, config.answers_per_prompt)
+        weights = dict.fromkeys(scored, 1.0) | self._thinned(flat, rollout, kl_coefficient, plan.step)
+        own = _experiences(rollout, scored, weights)
         self._algorithm.begin(ScoredBatch(own, scored, [stat.kl for stat in rollout.stats], kl_coefficient))
         for rows in self._minibatches(list(scored), plan.step):
             tokens = sum(rollout.stats[row].tokens for row in rows)
-            minibatch = Minibatch([row for row in rows if row in own], len(rows), tokens)
+            # One answer at least, so that the optimizer has a gradient and the sampler is still checked.
+            trained = [row for row in rows if weights[row]] or rows[:1]
+            minibatch = Minibatch([row for row in trained if row in own], len(rows), tokens)
             sums = self._algorithm.estimate(minibatch)
             mine = [own[row] for row in minibatch.own]
-            actor_sums, mismatch = self._actor_pass(mine, minibatch, rollout.distribution)
+            read = sum(rollout.stats[row].tokens for row in trained)
+            actor_sums, mismatch = self._actor_pass(mine, minibatch, rollout.distribution, read)
             sums |= actor_sums
             if self.pretraining_text is not None:
                 sums["pretrain_loss"] = self._pretraining_pass(self.pretraining_text, rows, plan.step)
@@ -66,7 +72,24 @@ class Updater:
             updates.apply(figures)
             if updates.fault:
                 break
+        if not updates.fault:
+            taught = scored.keys() - {row for rows in flat for row in rows}
+            self.rates.adapt(rollout, sorted(taught), updates, plan)
         return updates
+
+    def _thinned(
+        self, flat: list[list[int]], rollout: Rollout, kl_coefficient: float, step: int
+    ) -> dict[int, float]:
+        """The weights of the rows of flat groups, which teach nothing about the reward.
+
+        They still carry the KL penalty, so a few stand for all, and the expected gradient stays as it is.
+        """
+        config, share = self._config, self._config.group.flat_share
+        has_floor = rollout.distribution.floor.tokens > 0
+        has_loss = kl_coefficient > 0 or config.ppo.entropy_bonus > 0 or has_floor
+        draws = np.random.default_rng((config.seed, Stream.FLAT_GROUPS, step)).random(len(flat)).tolist()
+        is_kept = [share == 1 or (has_loss and draw < share) for draw in draws]
+        return {row: kept / share for rows, kept in zip(flat, is_kept, strict=True) for row in rows}
 
     def _minibatches(self, rows: list[int], step: int) -> Iterator[list[int]]:
         """Drawn from the whole batch, so that the updates do not depend on the number of ranks."""
@@ -76,7 +99,7 @@ class Updater:
             yield from (sorted(part.tolist()) for part in np.array_split(random.permutation(rows), count))
 
     def _actor_pass(
-        self, own: Sequence[Experience], minibatch: Minibatch, distribution: Distribution
+        self, own: Sequence[Experience], minibatch: Minibatch, distribution: Distribution, tokens_read: int
     ) -> tuple[dict[str, Tensor], Tensor]:
         """This rank's sums, and its largest gap between a token's sampling and training log-probability."""
         actor, settings, tokens = self._actor, self._config.ppo, minibatch.tokens
@@ -91,13 +114,16 @@ class Updater:
             )
             loss, clipped = self._algorithm.policy_loss(items, now.logprobs, minibatch)
             if now.entropy is not None:
-                loss = loss - settings.entropy_bonus * now.entropy.sum()
+                weights = weights_of(items, [len(item.answer.tokens) for item in items])
+                loss = loss - settings.entropy_bonus * (now.entropy * weights).sum()
             if self._config.guards.enabled and len(now.end_logits):
                 reference_end_logits = torch.cat([item.reference.end_logits for item in items])
-                loss = loss + early_end_loss(now.end_logits, reference_end_logits).sum()
+                weights = weights_of(items, [len(item.answer.floored) for item in items])
+                loss = loss + (early_end_loss(now.end_logits, reference_end_logits) * weights).sum()
             actor.backward(loss / tokens)
             log_ratio = now.logprobs.detach() - torch.cat([item.answer.logprobs for item in items])
-            sums += torch.stack([loss.detach(), approximate_kl(log_ratio).sum(), clipped]) / tokens
+            strayed = approximate_kl(log_ratio).sum()
+            sums += torch.stack([loss.detach() / tokens, strayed / tokens_read, clipped / tokens_read])
             mismatch = torch.maximum(mismatch, log_ratio.abs().max())
         return dict(zip(("actor_loss", "approximate_kl", "clip_share"), sums, strict=True)), mismatch
 
@@ -119,11 +145,13 @@ class Updater:
         return total
 
 
-def _experiences(rollout: Rollout, signals: dict[int, float]) -> dict[int, Experience]:
+def _experiences(
+    rollout: Rollout, signals: dict[int, float], weights: dict[int, float]
+) -> dict[int, Experience]:
     own = {}
     for index, row in enumerate(rollout.rows):
         if row in signals:
-            own[row] = Experience(rollout.answers[index], signals[row])
+            own[row] = Experience(rollout.answers[index], signals[row], weights[row])
             if rollout.reference:
                 own[row].reference = rollout.reference[index]
     return own
