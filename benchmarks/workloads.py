@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from benchmarks import shapes
 from benchmarks.surface_rewards import long_words
 from rlhf.config.data import DataConfig
+from rlhf.config.schema import LearnerConfig
 from rlhf.data.prompt import Prompt
 from rlhf.data.prompts import load_prompts
 
@@ -74,10 +75,11 @@ class Job:
 
     def settings(self, steps: int, dtype: str) -> dict[str, Any]:
         workload = self.workload
+        rate = LearnerConfig(lora_rank=workload.lora_rank).rate  # a fixed one, as TRL has
         return {
             "output_dir": str(self.folder / "ours"),
             **({"algorithm": "grpo", "group": {"size": workload.group}} if workload.group > 1 else {}),
-            "actor": {"model": self.actor, "lora_rank": workload.lora_rank},
+            "actor": {"model": self.actor, "lora_rank": workload.lora_rank, "learning_rate": rate},
             "reward": {"model": self.reward} if self.reward else {"function": long_words},
             "data": {"path": str(self.folder / "prompts.jsonl")},
             "generation": {"max_answer_tokens": workload.answer_tokens},

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 import torch
@@ -113,7 +113,7 @@ def test_a_few_flat_groups_stand_for_all_and_the_expected_loss_stays(world, tmp_
 
     thinned = [loss(step) for step in range(1, 151)]
     task.config.group.flat_share = 1.0
-    assert fmean(thinned) == pytest.approx(loss(1), rel=0.15) and loss(1) > 0
+    assert abs(fmean(thinned) - loss(1)) < 3 * stdev(thinned) / 150**0.5 < loss(1) / 3
     assert 0.2 < thinned.count(0.0) / 150 < 0.45  # all four groups are left out 0.75 ** 4 of the time
 
 
