@@ -60,6 +60,9 @@ class ActorConfig(NamesModel, LearnerConfig):
     learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None  # type: ignore[assignment]
     """A number, or [`auto`](algorithms.md#the-learning-rate), which is RL's default. In fine-tuning both
     `auto` and the default are 1e-5, or 2e-4 with LoRA."""
+    quantize: Literal["nf4"] | None = None
+    """Under LoRA, [hold the frozen weights in 4 bits](models.md#qlora) (the `quantize` extra). The reference
+    and a critic with LoRA follow."""
     ema: bool = False
     """Also export `actor_ema/`, a moving average of the weights."""
     ema_decay: float = Field(default=0.992, ge=0, lt=1)
@@ -87,6 +90,8 @@ class TrainableReward(LearnerConfig, RewardConfig):
 
     may_be_empty = True
 
+    quantize: Literal["nf4"] | None = None
+    """Under LoRA, hold the frozen weights in 4 bits. `rlhf reward` takes the actor's unless it is set."""
     junk: list[JunkKind] = Field(default_factory=lambda: list(JUNK_KINDS))
     """The [kinds of junk](stages.md#junk) that `rlhf reward` teaches it to rank last; `false` for none."""
     junk_weight: float = Field(default=0.5, ge=0)
@@ -154,6 +159,8 @@ class TrainConfig(Section):
     """ZeRO-3: gather a model once a rollout, not once a token. Default: when it fits in free memory."""
     fast_path: bool = True
     """Use [the fast paths](architecture.md#fast-and-general-paths) where the model and device allow."""
+    rank_timeout: float = Field(default=1800.0, gt=0)
+    """Seconds for which a rank may be silent before the others name it and end."""
 
 
 class PPOConfig(Section):
@@ -303,7 +310,7 @@ class Config(Section):
         actor, reward = given.get("actor") or {}, reward or {}
         if given.get("task") != "reward" or not isinstance(actor, dict) or not isinstance(reward, dict):
             return given
-        shared = actor.keys() & LearnerConfig.model_fields.keys() - {"learning_rate"}
+        shared = actor.keys() & {*LearnerConfig.model_fields, "quantize"} - {"learning_rate"}
         start = reward if reward.get("model") else actor
         if not start.get("model"):
             raise ValueError(_NO_START)
@@ -360,6 +367,29 @@ class Config(Section):
             self.critic = self.critic.model_copy(update={"lora_rank": self.actor.lora_rank})
             self.critic.model_fields_set.discard("lora_rank")  # so that a resumed run may keep its own
         return self
+
+    @model_validator(mode="after")
+    def _quantized_weights_stay_frozen(self) -> Self:
+        for name, settings in self.learners.items():
+            if self.task == "pipeline" or not self.quantization_of(name):  # each stage is checked by itself
+                continue
+            if not settings.lora_rank:
+                raise ValueError(
+                    f"{name}.quantize needs LoRA, since weights in 4 bits cannot be trained. "
+                    f"Set {name}.lora_rank, for example to 16"
+                )
+            if settings.zero_stage == 3:
+                raise ValueError(
+                    f"ZeRO stage 3 cannot shard weights in 4 bits. Set {name}.zero_stage to 2 or less, or "
+                    "leave quantize out"
+                )
+        return self
+
+    def quantization_of(self, learner: str) -> str | None:
+        """A critic with LoRA follows the actor, so that the two can share one trunk."""
+        if learner == "reward":
+            return self.reward.quantize
+        return self.actor.quantize if learner == "actor" or self.critic.lora_rank else None
 
     @property
     def defaults(self) -> dict[str, Any]:
