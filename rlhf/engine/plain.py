@@ -46,6 +46,9 @@ class PlainEngine:
     def frozen(self, module: nn.Module, *, shard: bool, offload: bool) -> Placed:
         return PlainModel(self, module.requires_grad_(False), offload)
 
+    def close(self) -> None:
+        """Plain models go with their last reference."""
+
     def first_broken(self, names: Iterable[str], sizes: Tensor, limit: float = torch.inf) -> str | None:
         """The last layer's first: that is where a backward pass starts, and NaN spreads from there."""
         broken = [
