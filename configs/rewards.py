@@ -1,6 +1,9 @@
-"""The reward functions of chat-135m.yaml, grpo-135m.yaml and orders.yaml."""
+"""The reward functions of the configs in this folder."""
+
+import re
 
 ENOUGH_WORDS = 20
+NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 def complete_answer(completions: list[str], **unused: object) -> list[float]:
@@ -22,3 +25,13 @@ def correct(completions: list[str], answer: list[str], **unused: object) -> list
     """1 for the right word and nothing else."""
     pairs = zip(completions, answer, strict=True)
     return [float(said.strip(" .\n").lower() == right.lower()) for said, right in pairs]
+
+
+def ends_on_the_right_number(completions: list[str], answer: list[str], **unused: object) -> list[float]:
+    """1 if its last number is the solution's last, which is where GSM8K puts the result."""
+
+    def last_number(text: str) -> list[float]:
+        return [float(found.replace(",", "")) for found in NUMBER.findall(text)[-1:]]
+
+    pairs = zip(completions, answer, strict=True)
+    return [float(last_number(said) == last_number(right) != []) for said, right in pairs]

@@ -62,10 +62,15 @@ def pipeline(config: Settings, *, overrides: Overrides = (), **options: Any) -> 
     return train(config, overrides={"task": "pipeline"} | by_key(overrides), **options)
 
 
-def check(config: Settings, *, overrides: Overrides = (), progress: bool | None = None) -> dict[str, Any]:
-    """Validate a config, probe its reward with junk, and estimate memory and time."""
+def check(
+    config: Settings, *, overrides: Overrides = (), on: str | None = None, progress: bool | None = None
+) -> dict[str, Any]:
+    """Validate a config, probe its reward with junk, and estimate memory and time.
+
+    With `on`, such as "8x80GB", it only plans the run, for that machine.
+    """
     settings = _as_config(config, overrides)
-    return watched(lambda observer: check_run(settings, observer), tables.print_check, progress)
+    return watched(lambda observer: check_run(settings, observer, on), tables.print_check, progress)
 
 
 def _as_config(given: Settings, overrides: Overrides) -> Config:

@@ -48,7 +48,14 @@ stages.register(app)
 
 
 @app.command()
-def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    on: Annotated[
+        str | None, typer.Option(metavar="8x80GB", help="Only plan the run, for a machine with these GPUs.")
+    ] = None,
+) -> None:
     """Validate a config, probe its reward with junk, and estimate memory and time."""
 
     def command() -> int:
@@ -57,7 +64,7 @@ def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
         def work(observer: TerminalObserver) -> dict[str, Any]:
             from rlhf.tasks.check import check as check_run
 
-            return check_run(settings, observer)
+            return check_run(settings, observer, on)
 
         return examine(work, tables.print_check, as_json)
 

@@ -150,17 +150,17 @@ def _print_estimates(checked: dict[str, Any], console: Console) -> None:
         f"{prompts['train']} to train on, {prompts['held_out']} held out, up to {prompts['longest']} tokens",
     )
     facts.add_row("Compute", f"{checked['dtype']} on {checked['device']}")
+    where = f"on each of {estimate['ranks']} GPUs" if estimate["ranks"] > 1 else "in one process"
+    needed = f"about {estimate['rank_memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB {where}"
+    facts.add_row("Memory", needed, style="" if estimate["settings_to_fit"] == [] else "red")
+    for option in estimate["options"]:
+        facts.add_row("", f"{option['rank_memory_gb']:.1f} GB with {' '.join(option['settings'])}")
+    if checked["device"] != "cpu":
+        facts.add_row("Host memory", f"about {estimate['host_memory_gb']:.0f} GB on each node")
     facts.add_row(
-        "Memory",
-        f"about {estimate['memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB in one process"
-        + f"; {estimate['rank_memory_gb']:.1f} GB on each of {estimate['ranks']} GPUs"
-        * (estimate["ranks"] > 1),
-    )
-    if (remedies := estimate["settings_to_fit"]) != []:
-        advice = f"Add {' '.join(remedies)}" if remedies else "It takes more GPUs or a smaller model"
-        facts.add_row("", f"That does not fit. {advice}", style="red")
-    facts.add_row(
-        "Disk", f"{estimate['checkpoint_gb']:.1f} GB a checkpoint, {estimate['export_gb']:.1f} GB of exports"
+        "Disk",
+        f"up to {estimate['disk_gb']:.1f} GB: {estimate['checkpoint_gb']:.1f} GB a checkpoint, "
+        f"{estimate['export_gb']:.1f} GB of exports",
     )
     if checked["unchecked"]:
         console.print(facts, Text(checked["unchecked"], "yellow"))

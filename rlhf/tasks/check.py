@@ -2,32 +2,28 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import accumulate
 from statistics import fmean, pstdev
 from typing import Any
 
-import psutil
 import torch
 
-from rlhf.config import Config, with_overrides
+from rlhf.config import Config
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Finding
 from rlhf.data.encoder import spelled
 from rlhf.data.prompt import Prompt
-from rlhf.engine.base import Engine
 from rlhf.guards.detectors import unfit_from_the_start
 from rlhf.guards.stalls import dead_reward
 from rlhf.loop.observer import Observer
 from rlhf.loop.schedule import total_steps
 from rlhf.models.batch import read_spans
-from rlhf.models.memory import GB, estimate_memory
 from rlhf.rewards.total import Scores
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.from_memory import on_disk_for_now
+from rlhf.tasks.planning import Machine, free_and_total_gb, plan, shortfall
 from rlhf.tasks.rl.batches import flat_group_share
-from rlhf.tasks.rl.inputs import Inputs, require_disk
+from rlhf.tasks.rl.inputs import Inputs, read_inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 from rlhf.tasks.stored_run import start_alone
 from rlhf.tasks.supervised.preview import preview
@@ -38,9 +34,45 @@ _GROUPS = 12
 _UNCHECKED = "The reference, the reward and the time were not checked"
 
 
-def check(config: Config, observer: Observer) -> dict[str, Any]:
+def check(config: Config, observer: Observer, on: str | None = None) -> dict[str, Any]:
+    """`on` names another machine, for which the run is only planned."""
+    if on and config.task != "rl":
+        raise InputError(f"--on plans RL, and this config's task is {config.task}. Check it without --on.")
     with on_disk_for_now(config) as readable:
+        if on:
+            return _check_for(Machine.named(on, readable), readable, observer)
         return _check(readable, observer) if config.task == "rl" else preview(readable, observer.note)
+
+
+def _check_for(machine: Machine, config: Config, observer: Observer) -> dict[str, Any]:
+    checked = _planned(read_inputs(config, observer.note), machine, machine.device_type)
+    unchecked = f"{_UNCHECKED}: for that, run `rlhf check` there, without --on."
+    return checked | {"findings": checked["warnings"], "warnings": [], "unchecked": unchecked}
+
+
+def _planned(inputs: Inputs, machine: Machine, device: str) -> dict[str, Any]:
+    """What needs no weights."""
+    estimate, prompts = plan(inputs, machine), inputs.prompts
+    problem = shortfall(estimate)
+    return {
+        "findings": [],
+        "warnings": [asdict(Finding("does_not_fit", 0, problem))] if problem else [],
+        "prompts": {
+            "train": len(prompts.train),
+            "held_out": len(prompts.held_out),
+            "longest": prompts.longest,
+        },
+        "prompt_examples": [spelled(inputs.tokenizer, each.tokens) for each in prompts.train[:_EXAMPLES]],
+        "reward_examples": {},
+        "device": device,
+        "dtype": str(machine.dtype).removeprefix("torch."),
+        "reference": None,
+        "reward": None,
+        "reward_parts": {},
+        "flat_group_share": None,
+        "estimate": {**estimate, "step_seconds": None, "run_seconds": None},
+        "unchecked": None,
+    }
 
 
 def _check(config: Config, observer: Observer) -> dict[str, Any]:
@@ -49,29 +81,11 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
         require_disk(inputs, choose_folder(config.output_dir, resume=False))
     except InputError as error:
         observer.note(str(error))  # the config may be about to be resumed, or run on another machine
-    estimate, prompts = _estimate(inputs, engine), inputs.prompts
-    examples = list(prompts.train[:_EXAMPLES])
-    checked: dict[str, Any] = {
-        "findings": [],
-        "warnings": [],
-        "prompts": {
-            "train": len(prompts.train),
-            "held_out": len(prompts.held_out),
-            "longest": prompts.longest,
-        },
-        "prompt_examples": [spelled(inputs.tokenizer, prompt.tokens) for prompt in examples],
-        "reward_examples": {},
-        "device": str(engine.device),
-        "dtype": str(engine.dtype).removeprefix("torch."),
-        "reference": None,
-        "reward": None,
-        "reward_parts": {},
-        "flat_group_share": None,
-        "estimate": {**estimate, "step_seconds": None, "run_seconds": None},
-        "unchecked": None,
-    }
+    ranks = min(max(1, torch.cuda.device_count()), config.train.batch_size)
+    checked = _planned(inputs, Machine.of(engine, ranks), str(engine.device))
+    estimate, examples = checked["estimate"], list(inputs.prompts.train[:_EXAMPLES])
     to_load = estimate["parts"]["weights_gb"] + estimate["parts"]["sampling_gb"]
-    free = _free_and_total_gb(engine.device)[0]
+    free = free_and_total_gb(engine.device)[0]
     if to_load > free:
         reason = f"one process needs {to_load:.1f} GB to sample from the models, and {free:.1f} GB are free"
         return checked | {"unchecked": f"{_UNCHECKED}: {reason}."}
@@ -79,57 +93,8 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
         measured, timing = _measure(RLTask(inputs, engine, observer.note), examples)
     except torch.OutOfMemoryError:
         return checked | {"unchecked": f"{_UNCHECKED}: one process ran out of memory with the models."}
+    measured["warnings"] += checked["warnings"]
     return checked | measured | {"estimate": estimate | timing}
-
-
-def _estimate(inputs: Inputs, engine: Engine) -> dict[str, Any]:
-    config, longest = inputs.config, inputs.prompts.longest
-    total = _free_and_total_gb(engine.device)[1]
-    ranks = min(max(1, torch.cuda.device_count()), config.train.batch_size)
-
-    def peak_with(overrides: list[str]) -> float:
-        changed = with_overrides(config.model_dump(), overrides)
-        return estimate_memory(changed, engine.dtype, engine.device.type, ranks, longest).peak_gb
-
-    alone = estimate_memory(config, engine.dtype, engine.device.type, 1, longest)
-    rank_gb = peak_with([]) if ranks > 1 else alone.peak_gb
-    fitting = (
-        tried for tried in accumulate(_remedies(config, ranks, longest)) if peak_with(tried) < 0.9 * total
-    )
-    remedies = [] if rank_gb <= total else next(fitting, None)
-    parts = asdict(alone)
-    return {
-        "memory_gb": parts.pop("peak_gb"),
-        "device_memory_gb": total,
-        "checkpoint_gb": parts.pop("checkpoint_gb"),
-        "export_gb": parts.pop("export_gb"),
-        "parts": parts,
-        "ranks": ranks,
-        "rank_memory_gb": rank_gb,
-        "settings_to_fit": remedies,
-    }
-
-
-def _remedies(config: Config, ranks: int, longest_prompt: int) -> Iterator[list[str]]:
-    """Overrides that save memory. Those that leave the result as it is come first."""
-    learners = config.learners
-    one_answer = longest_prompt + config.generation.max_answer_tokens
-    if (config.train.micro_batch_tokens or math.inf) > one_answer:
-        yield [f"train.micro_batch_tokens={one_answer}"]
-    if ranks > 1:
-        yield [f"{name}.zero_stage=3" for name, own in learners.items() if own.zero_stage < 3]
-    yield [
-        f"{name}.gradient_checkpointing=true"
-        for name, own in learners.items()
-        if not own.gradient_checkpointing
-    ]
-    yield [f"{name}.lora_rank=16" for name, own in learners.items() if not own.lora_rank]
-
-
-def _free_and_total_gb(device: torch.device) -> tuple[float, float]:
-    host = psutil.virtual_memory()
-    free, total = torch.cuda.mem_get_info() if device.type == "cuda" else (host.available, host.total)
-    return free / GB, total / GB
 
 
 def _measure(task: RLTask, examples: list[Prompt]) -> tuple[dict[str, Any], dict[str, float]]:

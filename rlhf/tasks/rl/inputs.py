@@ -57,9 +57,9 @@ def read_inputs(config: Config, note: Callable[[str], None]) -> Inputs:
     return Inputs(config.model_copy(update={"data": data, "generation": generation}), tokenizer, prompts)
 
 
-def require_disk(inputs: Inputs, folder: Path) -> None:
-    """Refuse a run whose checkpoints and exports will not fit. What a resumed one holds gets replaced."""
-    config, train, folder = inputs.config, inputs.config.train, folder.absolute()
+def disk_needed(inputs: Inputs) -> float:
+    """In GB, at the fullest."""
+    config, train = inputs.config, inputs.config.train
     steps = min(
         total_steps(train, len(inputs.prompts.train) * config.answers_per_prompt), train.stop_after or 10**18
     )
@@ -70,12 +70,17 @@ def require_disk(inputs: Inputs, folder: Path) -> None:
     checkpoint, exports, best, snapshot = estimate_disk(config)
     checkpoint += 2 * snapshot  # at worst, two sets that are not the present weights
     snapshots = 4 * snapshot  # the starting weights, the latest, the best, and those about to replace one
-    needed = kept * checkpoint + snapshots + exports + best * bool(evaluations)
-    needed -= sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
+    return kept * checkpoint + snapshots + exports + best * bool(evaluations)
+
+
+def require_disk(inputs: Inputs, folder: Path) -> None:
+    """Refuse a run whose checkpoints and exports will not fit. What a resumed one holds gets replaced."""
+    folder = folder.absolute()
+    needed = disk_needed(inputs) - sum(path.stat().st_size for path in folder.rglob("*.safetensors")) / GB
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free / GB
     if needed > free:
         raise InputError(
-            f"Checkpoints ({checkpoint:.1f} GB each), snapshots and exports need {needed:.1f} GB, and "
+            f"Checkpoints, snapshots and exports need {needed:.1f} GB, and "
             f"{folder} has {free:.1f} GB free. Choose an output_dir on a larger disk, lower checkpoint.keep, "
             "or set actor.lora_rank."
         )

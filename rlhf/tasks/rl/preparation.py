@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf.config import Config
 from rlhf.engine.base import Engine
+from rlhf.tasks.planning import warn_unless_it_fits
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.inputs import read_inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
@@ -20,6 +21,7 @@ def prepare_rl(
     origin.refuse_changes(stored, origin.of_settings(config))
     inputs = engine.ranks.together(lambda: read_inputs(config, note))
     engine.ranks.on_main(lambda: require_disk(inputs, folder))
+    engine.ranks.on_main(lambda: warn_unless_it_fits(inputs, engine, note))
     task = RLTask(inputs, engine, note)
     task.origin |= origin.of_defaults(config, stored)
     return task

@@ -1,0 +1,177 @@
+"""What a run needs of a machine, this one or another, and which settings would make it fit."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from typing import Any
+
+import psutil
+import torch
+
+from rlhf.config import Config, with_overrides
+from rlhf.core.errors import InputError
+from rlhf.engine.base import Engine
+from rlhf.engine.plain import MICRO_BATCH_TOKENS
+from rlhf.engine.start import DTYPES
+from rlhf.models import files
+from rlhf.models.memory import GB, MemoryEstimate, estimate_disk, estimate_memory
+from rlhf.tasks.rl.inputs import Inputs, disk_needed
+
+_USABLE_SHARE = 0.9
+"""The rest goes to the CUDA context, communication buffers and fragmentation."""
+_PROCESS_GB = 1.0
+"""Python, torch and the data, in each rank."""
+_NAME = re.compile(r"(?:(?:([1-9]\d*)x)?([1-9]\d*)x)?([1-9]\d*)GB", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Machine:
+    device_gb: float
+    dtype: torch.dtype
+    ranks: int = 1
+    """Over all nodes."""
+    nodes: int = 1
+    device_type: str = "cuda"
+
+    @classmethod
+    def named(cls, name: str, config: Config) -> "Machine":
+        if not (found := _NAME.fullmatch(name.replace("×", "x").replace(" ", ""))):
+            raise InputError(
+                f"'{name}' does not name a machine. Write 24GB for one GPU, 8x80GB for eight, or 2x8x80GB "
+                "for two nodes of eight."
+            )
+        nodes, gpus, size = (int(number or 1) for number in found.groups())
+        if nodes * gpus > config.train.batch_size:
+            raise InputError(
+                f"train.batch_size is {config.train.batch_size}, over all ranks, and {name} has "
+                f"{nodes * gpus} GPUs. Give each at least one answer."
+            )
+        return cls(size, DTYPES.get(config.train.dtype, torch.bfloat16), nodes * gpus, nodes)
+
+    @classmethod
+    def of(cls, engine: Engine, ranks: int) -> "Machine":
+        return cls(free_and_total_gb(engine.device)[1], engine.dtype, ranks, device_type=engine.device.type)
+
+    def holds(self, estimate: MemoryEstimate) -> bool:
+        return estimate.peak_gb <= _USABLE_SHARE * self.device_gb
+
+
+def free_and_total_gb(device: torch.device) -> tuple[float, float]:
+    host = psutil.virtual_memory()
+    free, total = torch.cuda.mem_get_info() if device.type == "cuda" else (host.available, host.total)
+    return free / GB, total / GB
+
+
+def plan(inputs: Inputs, machine: Machine) -> dict[str, Any]:
+    """The `estimate` of `rlhf check`. No weight is loaded."""
+    each = _estimate(inputs, machine)
+    alone = _estimate(inputs, machine, ranks=1) if machine.ranks > 1 else each
+    options = [] if machine.holds(each) else list(_options(inputs, machine))
+    parts = asdict(alone)
+    return {
+        "memory_gb": parts.pop("peak_gb"),
+        "device_memory_gb": machine.device_gb,
+        "checkpoint_gb": parts.pop("checkpoint_gb"),
+        "export_gb": parts.pop("export_gb"),
+        "parts": parts,
+        "ranks": machine.ranks,
+        "nodes": machine.nodes,
+        "rank_memory_gb": each.peak_gb,
+        "host_memory_gb": _host_gb(inputs.config, machine),
+        "disk_gb": disk_needed(inputs),
+        "settings_to_fit": [] if machine.holds(each) else options[0]["settings"] if options else None,
+        "options": options,
+    }
+
+
+def shortfall(estimate: dict[str, Any]) -> str | None:
+    """In words, if the run does not fit."""
+    if (settings := estimate["settings_to_fit"]) == []:
+        return None
+    advice = f"Add {' '.join(settings)}" if settings else "It takes more GPUs or a smaller model."
+    return (
+        f"This run does not fit: its largest step needs about {estimate['rank_memory_gb']:.1f} GB in each "
+        f"process, and {_USABLE_SHARE:.0%} of {estimate['device_memory_gb']:.0f} GB can be used. {advice}"
+    )
+
+
+def warn_unless_it_fits(inputs: Inputs, engine: Engine, note: Callable[[str], None]) -> None:
+    """The estimate is of the worst step, which a run may never meet, so it is not refused."""
+    machine = Machine.of(engine, engine.ranks.size)
+    if _generous_gb(inputs, machine) > machine.device_gb and (problem := shortfall(plan(inputs, machine))):
+        note(problem)
+
+
+def _estimate(
+    inputs: Inputs, machine: Machine, settings: list[str] | None = None, ranks: int = 0
+) -> MemoryEstimate:
+    config = with_overrides(inputs.config.model_dump(), settings) if settings else inputs.config
+    longest = inputs.prompts.longest
+    return estimate_memory(config, machine.dtype, machine.device_type, ranks or machine.ranks, longest)
+
+
+def _options(inputs: Inputs, machine: Machine) -> Iterator[dict[str, Any]]:
+    """One for each way to train that can fit: as asked, with LoRA, and with LoRA on 4-bit weights."""
+    config, learners = inputs.config, inputs.config.learners
+    lora = [f"{name}.lora_rank=16" for name, own in learners.items() if not own.lora_rank]
+    ways = [[], *([lora] if lora else [])]
+    if not config.actor.quantize and machine.device_type != "cpu":
+        unsharded = [f"{name}.zero_stage=0" for name, own in learners.items() if own.zero_stage]
+        ways.append([*lora, "actor.quantize=nf4", *unsharded])
+    for way in ways:
+        may_shard = machine.ranks > 1 and not (config.actor.quantize or "actor.quantize=nf4" in way)
+        for savings in accumulate(filter(None, _savings(inputs, machine, may_shard)), initial=way):
+            settings = list({setting.partition("=")[0]: setting for setting in savings}.values())
+            if settings and machine.holds(estimate := _estimate(inputs, machine, settings)):
+                yield {"settings": settings, "rank_memory_gb": estimate.peak_gb}
+                break
+
+
+def _savings(inputs: Inputs, machine: Machine, may_shard: bool) -> Iterator[list[str]]:
+    """Overrides that leave the result as it is. Those that cost the least time come first."""
+    config, learners = inputs.config, inputs.config.learners.items()
+    if may_shard:
+        yield [f"{name}.zero_stage=2" for name, own in learners if own.zero_stage < 2]
+    one_answer = inputs.prompts.longest + config.generation.max_answer_tokens
+    if _micro_batch_tokens(config, machine) > one_answer:
+        yield [f"train.micro_batch_tokens={one_answer}"]
+    yield [f"{name}.gradient_checkpointing=true" for name, own in learners if not own.gradient_checkpointing]
+    if may_shard:
+        yield [f"{name}.zero_stage=3" for name, own in learners if own.zero_stage < 3]
+        if machine.device_type != "cpu":
+            yield [f"{name}.offload_optimizer=true" for name, own in learners if not own.offload_optimizer]
+
+
+def _micro_batch_tokens(config: Config, machine: Machine) -> int:
+    return config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[machine.device_type == "cpu"]
+
+
+def _host_gb(config: Config, machine: Machine) -> float:
+    """On each node, beside what the devices hold."""
+    disk, ranks = estimate_disk(config), machine.ranks // machine.nodes
+    whole = disk.whole_model * machine.dtype.itemsize / 4
+    offloads = any(own.offload_optimizer and own.zero_stage for own in config.learners.values())
+    # A checkpoint holds the optimizer's state, and an offloaded one has the gradients beside it.
+    optimizer = offloads * disk.checkpoint * 4 / 3 / machine.nodes
+    copies = 1 / machine.nodes if config.actor.zero_stage == 3 else ranks
+    return ranks * _PROCESS_GB + whole + optimizer + config.reference.offload * whole * copies
+
+
+def _generous_gb(inputs: Inputs, machine: Machine) -> float:
+    """Well above any peak, and quick: tracing a pass takes seconds, which a small run need not spend."""
+    config = inputs.config
+    named = [own.model for own in (*config.learners.values(), config.reference, *config.reward.sources)]
+    length = inputs.prompts.longest + config.generation.max_answer_tokens
+    in_a_pass = _micro_batch_tokens(config, machine) + length
+    cached = length * math.ceil(max(config.train.batch_size, 256) / machine.ranks)
+    total = 0
+    for location in filter(None, named):
+        whole = files.read_config(location)
+        with files.loading(location), torch.device("meta"):
+            weights = files.from_config(files.trunk_class(whole), whole).num_parameters()
+        shape = whole.get_text_config()
+        per_token = shape.num_hidden_layers * shape.hidden_size
+        total += 48 * weights + per_token * (200 * in_a_pass + 4 * cached)
+    return total / GB
