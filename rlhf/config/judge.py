@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from rlhf.config.section import Section
 
@@ -13,8 +13,6 @@ _NOT_OPTIONS = ("model", "messages", "stream", "n", "api_key")
 
 
 class JudgeConfig(Section):
-    model_config = ConfigDict(hide_input_in_errors=True)  # someone may paste the key here
-
     url: str
     """The API's base address, such as `http://127.0.0.1:8000/v1`."""
     model: str = Field(min_length=1)

@@ -26,7 +26,11 @@ Location = Annotated[str, Field(min_length=1), WrapValidator(_as_location)]
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,  # someone may have pasted a key
     )
 
     @model_validator(mode="before")

@@ -22,7 +22,9 @@ def unused_settings(config: Config) -> list[str]:
 
 def _of_other_algorithms(config: Config) -> list[str]:
     if config.has_critic:
-        return [f"group.{key}" for key in config.group.model_dump(exclude_defaults=True)]
+        # A run from before `flat_share` is given its own value of it.
+        changed = config.group.model_dump(exclude_defaults=True, exclude={"flat_share"})
+        return [f"group.{key}" for key in changed]
     usual = {"critic": CriticConfig(lora_rank=config.actor.lora_rank), "ppo": PPOConfig()}
     keys = {"critic": CriticConfig.model_fields, "ppo": sorted(_FOR_A_CRITIC)}
     return [

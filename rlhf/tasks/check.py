@@ -143,6 +143,7 @@ def _flat_group_share(task: RLTask, first_step: Scores) -> float | None:
 
 def _rehearse_step(task: RLTask) -> tuple[float, Scores]:
     """Its seconds are a rollout's, plus three times a forward pass of each learner for its update."""
+    task.parts.reward.seed(1)
     start = time.perf_counter()
     rollout = task.roll_out(0, with_kl=task.kl.coefficient() > 0)
     scores = task.score(rollout)

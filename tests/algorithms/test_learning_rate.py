@@ -25,15 +25,39 @@ def test_the_controller_finds_the_rate_whatever_a_schedule_or_a_guard_multiplies
     for _ in range(40):
         rates.append(rate := controller.present(is_lora=False))
         noise = random.lognormvariate(-0.125, 0.5)
-        controller.observe(TARGET * (rate * factor / fitting) ** 2 * noise, rate, factor)
+        controller.observe(TARGET * (rate * factor / fitting) ** 2 * noise, 0.0, rate, factor)
     assert all(fitting / 1.5 < rate < 1.5 * fitting for rate in rates[8:])
     assert all(later <= 4 * earlier for earlier, later in pairwise(rates))
+
+
+@pytest.mark.parametrize("rounding", [1e-4, 3e-3, 0.3])
+def test_rounding_in_16_bits_is_not_taken_for_a_step(rounding):
+    controller, random, fitting = RateController(), Random(0), 3e-4
+    for step in range(1, 21):
+        rate, factor = controller.present(is_lora=False), min(1, step / 10)
+        real = max(TARGET, rounding) * (rate * factor / fitting) ** 2
+        controller.observe(real + random.uniform(-0.4, 0.4) * rounding, rounding, rate, factor)
+    assert controller.rate > (fitting / 2 if rounding < TARGET else 1e-5) and controller.rate < 2 * fitting
+
+
+def test_auto_arrives_in_bf16_as_it_does_in_fp32(world, tmp_path):
+    for dtype in ("fp32", "bf16"):
+        settings = "train.steps=14", "train.warmup_steps=10", f"train.dtype={dtype}"
+        rlhf.train(configure(world, tmp_path / dtype, *AUTO, *settings))
+    exact, rounded = (rows(tmp_path / dtype)[-1]["learning_rate"] for dtype in ("fp32", "bf16"))
+    assert exact / 3 < rounded < 3 * exact
+
+
+def test_the_rate_waits_for_a_reward_that_is_not_yet_earned(world, tmp_path):
+    settings = function("constant"), "reward.cutoff_penalty=0", "guards.enabled=false", "train.steps=5"
+    rlhf.train(configure(world, tmp_path, *AUTO, *settings))
+    assert {row["learning_rate"] for row in rows(tmp_path)} == {1e-6}
 
 
 def test_the_rate_stays_finite_if_nothing_moves_or_a_measurement_fails():
     controller = RateController()
     for step_kl in [0.0, -1e-9, math.nan, math.inf] * 50:
-        controller.observe(step_kl, controller.present(is_lora=True), 1.0)
+        controller.observe(step_kl, 0.0, controller.present(is_lora=True), 1.0)
     assert controller.present(is_lora=True) == 1e-2
 
 

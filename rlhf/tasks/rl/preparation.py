@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config import Config
+from rlhf.config.defaults import fill_in
 from rlhf.engine.base import Engine
 from rlhf.tasks.planning import warn_unless_it_fits
 from rlhf.tasks.rl import origin
@@ -17,6 +18,8 @@ def prepare_rl(
 ) -> RLTask:
     if config.generation.top_k == 1:
         note("generation.top_k 1 leaves the actor no choice, so it cannot learn.")
+    config = config.model_copy()
+    fill_in(config, config.defaults)  # a program may have changed the algorithm since it made the config
     config = origin.with_stored_defaults(config, stored)
     origin.refuse_changes(stored, origin.of_settings(config))
     inputs = engine.ranks.together(lambda: read_inputs(config, note))

@@ -37,9 +37,12 @@ class Rates:
         before = [answer.logprobs for answer in answers]
         moved = movement.kl_since(before, self._actor, answers, rollout.distribution, self._ranks)
         # Before any update the two policies were one, so what they differed by then is rounding.
-        moved -= updates.figures["approximate_kl"][0] * fmean(rollout.stats[row].tokens for row in rows)
-        updates.figures["step_kl"].append(max(0.0, moved))
-        self.controller.observe(moved, self._unscheduled, plan.learning_rate_factor)
+        rounding = updates.figures["approximate_kl"][0] * fmean(rollout.stats[row].tokens for row in rows)
+        updates.figures["step_kl"].append(max(0.0, moved - rounding))
+        rate = self._unscheduled
+        self.controller.observe(moved - rounding, rounding, rate, plan.learning_rate_factor)
+        if plan.tightness:  # a collapsing policy moves little, and a rise would undo what the guards did
+            self.controller.rate = min(rate, self._unscheduled)
 
     @property
     def _unscheduled(self) -> float:

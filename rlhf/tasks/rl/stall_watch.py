@@ -20,7 +20,7 @@ class StallWatch:
     def __init__(self, config: Config, actor: Placed, ranks: Ranks, usual: Rollout, last_step: int) -> None:
         """The actor has to hold its starting weights. `usual` are the reference's answers."""
         self._config, self._actor, self._ranks, self._last_step = config, actor, ranks, last_step
-        self.variation = stalls.Variation()
+        self.variation, self._is_due = stalls.Variation(), False
         self._distribution = usual.distribution
         self._answers = movement.answers_in(usual, range(movement.ANSWERS))
         self._tokens = fmean(stats.tokens for stats in usual.stats[: movement.ANSWERS])
@@ -41,8 +41,9 @@ class StallWatch:
         ):
             findings += stalls.dead_reward(variation, config, plan.step)
         # A tightened run is held still on purpose, and a fault has a finding of its own.
-        is_due = plan.step == stalls.step_to_have_moved_by(config.train.warmup_steps)
-        if is_due and updates.count and not plan.tightness:
+        self._is_due |= plan.step == stalls.step_to_have_moved_by(config.train.warmup_steps)
+        if self._is_due and updates.count and not plan.tightness:
+            self._is_due = False
             moved = movement.kl_since(
                 self._at_start, self._actor, self._answers, self._distribution, self._ranks
             )
