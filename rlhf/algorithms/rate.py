@@ -47,10 +47,10 @@ class RateController(StatefulFields):
             return
         # In 16 bits, a step of long answers has to go further than the target to be seen at all.
         target, unseen = max(TARGET, rounding), max(rounding / 2, _LEAST_SEEN)
-        seen = max(step_kl, unseen) / (rate * factor) ** 2
         if self.curvature is None and step_kl < unseen:
-            self._move(rate, max(rate, math.sqrt(target / seen)))  # the curvature is at most that
+            self._move(rate, rate * max(2.0, math.sqrt(target / unseen)))
             return
+        seen = max(step_kl, unseen) / (rate * factor) ** 2
         if self.curvature is not None:
             seen = min(seen, self.curvature * (1 if step_kl < unseen else _MOST_SURPRISE))
         self.measured += 1

@@ -32,6 +32,11 @@ class JudgeConfig(Section):
     options: dict[str, Any] = Field(default_factory=dict)
     """Further fields of each request, such as `temperature`. `null` removes a field."""
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What decides its scores. Its address and key may change during a run."""
+        return self.model_dump(mode="json", include={"model", "rubric", "mode", "scale"})
+
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
         if not self.url.startswith(("http://", "https://")):
