@@ -39,6 +39,8 @@ class LearnerConfig(Section):
     """The adapters' change is multiplied by this over the rank. Default: the rank."""
     lora_modules: str | None = None
     """Adapt only the linear layers whose name contains this text. Default: all but the output head."""
+    lora_experts: bool = False
+    """Also adapt the [experts](models.md#mixture-of-experts) of a mixture-of-experts model."""
     zero_stage: int = Field(default=0, ge=0, le=3)
     """DeepSpeed's ZeRO stage, under its launcher."""
     gradient_checkpointing: bool = False

@@ -12,6 +12,7 @@ from rlhf.config.schema import LearnerConfig, TrainConfig
 from rlhf.engine.base import WEIGHT, Learner, Placed
 from rlhf.engine.cpu.gradients import GradientBlock
 from rlhf.engine.cpu.linear import limit_kernel_caches, speed_up_linear_layers
+from rlhf.engine.experts import compute_in, find_experts, rounded, router_weights
 from rlhf.engine.optimizer import AdamW, LossScale, Update
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.sharing import FrozenWeights
@@ -59,12 +60,20 @@ class PlainEngine:
 
 class PlainModel:
     def __init__(self, engine: PlainEngine, module: nn.Module, offload: bool = False) -> None:
-        tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
+        exact = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
+        exact |= router_weights(module)
         for weight in module.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.float()
-            elif weight.ndim > 1 and weight not in tables:  # only what autocast would round anyway
-                weight.data = weight.data.to(engine.dtype)
+            elif weight.ndim > 1 and weight.is_floating_point() and weight not in exact:
+                weight.data = weight.data.to(engine.dtype)  # only what would be rounded in every pass anyway
+        self._experts = [
+            layer
+            for layer in find_experts(module).values()
+            if any(weight.ndim > 1 and weight.dtype != engine.dtype for weight in layer.parameters())
+        ]
+        for layer in self._experts:
+            compute_in(layer, engine.dtype)
         if not offload:
             engine.frozen_weights.share(module)
         self.engine = engine
@@ -89,7 +98,7 @@ class PlainModel:
         self._move(self.device)
         # An outer autocast keeps its 16-bit copies of the weights from one token to the next.
         try:
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._autocast(), rounded(self._experts, self.engine.dtype):
                 yield
         finally:
             self._move(self._home)

@@ -1,5 +1,6 @@
 """A sequence classifier as a model of spans: an encoder, or a causal model whose head is being trained."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,7 +77,8 @@ def start_classifier(location: str, options: LoadOptions, seed: int) -> SpanMode
     model_class, weights = AutoModelForSequenceClassification, None
     if files.adapter_base(location):
         has_head = value.detect_format(location) is value.Format.CLASSIFIER
-        merged = load_transformer(model_class if has_head else AutoModelForCausalLM, location, options)
+        whole = replace(options, quantize=False)
+        merged = load_transformer(model_class if has_head else AutoModelForCausalLM, location, whole)
         model_class, weights = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)], merged.state_dict()
     torch.manual_seed(seed)
     classifier = from_pretrained(model_class, location, config, options, weights, supplied=head)

@@ -1,6 +1,7 @@
 """Where the critic starts from, and putting a trained head on the calibrated scale."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from rlhf.engine.ranks import Ranks
 from rlhf.models import files, value
 from rlhf.models.actor import make_trainable
 from rlhf.models.batch import Span, read_spans
-from rlhf.models.loading import LoadOptions, learner_options, load_transformer
+from rlhf.models.learners import learner_options, place_learner, require_trainable
+from rlhf.models.loading import LoadOptions, load_transformer
 from rlhf.models.value import Format, Head, ValueModel
 
 
@@ -40,11 +42,14 @@ def exports_adapters(config: Config) -> bool:
 
 def place_critic(config: Config, engine: Engine) -> tuple[Learner, bool]:
     """The critic, and whether its head still scores on a reward model's own scale."""
-    options = learner_options(config, engine, config.critic.lora_rank)
+    options, start = learner_options(config, engine, "critic"), critic_start(config)
+    require_trainable(config, "critic", start)
+    if start == config.reward.model and not config.reward.offload:
+        options = replace(options, quantize=False)  # it shares the reward model's trunk, which is not
     module, on_raw_scale = engine.ranks.together(lambda: load_critic(config, options))
     torch.manual_seed(config.seed)
     make_trainable(module, config.critic)
-    return engine.learner(module, config.critic), on_raw_scale
+    return place_learner(module, config, engine, "critic"), on_raw_scale
 
 
 def load_critic(config: Config, options: LoadOptions) -> tuple[ValueModel, bool]:

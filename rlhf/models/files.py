@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import (
@@ -88,6 +89,12 @@ def find(location: str, *names: str) -> Path | None:
     return None
 
 
+def required(location: str, name: str) -> Path:
+    if path := find(location, name):
+        return path
+    raise InputError(f"'{location}' no longer has {name}.")
+
+
 def _download(location: str, name: str) -> Path | None:
     repository, revision = name_and_revision(location)
     path = cached_file(
@@ -136,6 +143,30 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path} is damaged, or holds more than tensors and so is not safe to load. Save it again "
             "as a plain state dict, or as safetensors."
         ) from error
+
+
+def weight_files(location: str) -> dict[str, Path]:
+    """The file that holds each tensor. Empty if they cannot be read one at a time."""
+    whole = ("model.safetensors", "pytorch_model.bin")
+    path = find(location, *(name + end for name in whole for end in ("", ".index.json")))
+    if path is None:
+        return {}
+    with loading(location):
+        paths = [path]
+        if path.suffix == ".json":
+            shards = set(json.loads(path.read_bytes())["weight_map"].values())
+            paths = [required(location, shard) for shard in shards]
+        if not all(path.suffix == ".safetensors" or _is_zip(path) for path in paths):
+            return {}
+        return {name: path for path in paths for name in read_tensors(path)}
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    """Mapped from the file: it takes memory only where it is read, and only while it is kept."""
+    if path.suffix != ".safetensors":
+        return read_tensors(path)[name]
+    with safe_open(path, "pt") as stored:
+        return stored.get_tensor(name)
 
 
 def _is_zip(path: Path) -> bool:

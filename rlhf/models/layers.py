@@ -18,7 +18,11 @@ def recompute_layers(model: Any) -> None:
             f"{type(model).__name__} has no layers to recompute: turn gradient_checkpointing off."
         )
     for layer in layers:
-        layer.forward = partial(_recomputed, layer.forward)
+        recompute(layer)
+
+
+def recompute(layer: Any) -> None:
+    layer.forward = partial(_recomputed, layer.forward)
 
 
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,22 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.config import Config
 from rlhf.core.errors import InputError
-from rlhf.engine.base import Engine
 from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
+from rlhf.models.quantization import adopt_stored_layers, is_stored_in_4_bits, quantize, require_bitsandbytes
 
 
 @dataclass(frozen=True)
 class LoadOptions:
     dtype: torch.dtype = torch.float32
     fast_path: bool = True
-
-
-def learner_options(config: Config, engine: Engine, lora_rank: int) -> LoadOptions:
-    """Under LoRA the loaded weights stay frozen, so the compute type is enough."""
-    return LoadOptions(engine.dtype if lora_rank else torch.float32, config.train.fast_path)
+    quantize: bool = False
+    """Put the trunk's linear layers in NF4. Those of a checkpoint in 4 bits stay as they are either way."""
 
 
 def load_transformer(auto_class: Any, location: str, options: LoadOptions) -> Any:
@@ -41,23 +37,31 @@ def from_pretrained(
     options: LoadOptions,
     state_dict: dict[str, Tensor] | None = None,
     supplied: Collection[str] = (),
+    keep_4_bits: bool = True,
 ) -> Any:
     """`supplied` names the weights that will come from elsewhere."""
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"'{location}' is quantised, which this trainer refuses: int8 weights give a loss of 0.0 or NaN "
-            "below compute capability 7.5 (a V100 has 7.0), and cannot be trained or merged on any card. "
-            "Use the 16-bit checkpoint, with actor.lora_rank to save memory."
-        )
+    in_4_bits = state_dict is None and is_stored_in_4_bits(location, config)
+    if in_4_bits or options.quantize:
+        require_bitsandbytes()
+    quantizes = options.quantize and not in_4_bits
     packs = options.fast_path and supports_packing(config) and not files.runs_own_code(config)
     source = files.source(location)
     if state_dict is not None:
         source = {"pretrained_model_name_or_path": None, "state_dict": state_dict}
+        vars(config).pop("quantization_config", None)
+    if in_4_bits:
+        source["device_map"] = {"": "cpu"}  # the engine places it
+        if supplied:  # a new head is not in 4 bits
+            skipped = config.quantization_config.get("llm_int8_skip_modules") or ["lm_head"]
+            heads = [name.rpartition(".")[0] for name in supplied]
+            config.quantization_config["llm_int8_skip_modules"] = [*skipped, *heads]
     with files.loading(location):
         model, report = model_class.from_pretrained(
             source.pop("pretrained_model_name_or_path"),
             config=config,
-            dtype=options.dtype,
+            dtype="auto"
+            if quantizes
+            else options.dtype,  # in their own type the files are mapped, not copied
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **source,
@@ -69,6 +73,11 @@ def from_pretrained(
         "has empty or misshapen weights",
         {key for key, *_ in report["mismatched_keys"]} - set(supplied),
     )
+    if in_4_bits:
+        adopt_stored_layers(model, keep_4_bits, options.dtype)
+    elif quantizes:
+        quantize(model, location, options.dtype)
+    model.base_model.weights_location = location if state_dict is None else None  # for an exact export
     return model.eval()
 
 
@@ -98,8 +107,9 @@ def _load_adapted(auto_class: Any, location: str, base: str, options: LoadOption
             config.num_labels = len(supplied[head])
     try:
         # Rounded only once merged, so that an export can tell the exact weights by their rounding.
-        exact = replace(options, dtype=torch.float32)
-        model = from_pretrained(auto_class, base, config, exact, supplied=supplied)
+        exact = replace(options, dtype=torch.float32, quantize=False)
+        heads = [name for name in supplied if ".lora_" not in name]
+        model = from_pretrained(auto_class, base, config, exact, supplied=heads, keep_4_bits=False)
     except InputError as error:
         raise InputError(f"Cannot load the adapter '{location}' on its base: {error}") from error
     with files.loading(location), warnings.catch_warnings(action="ignore"):
@@ -109,9 +119,14 @@ def _load_adapted(auto_class: Any, location: str, base: str, options: LoadOption
         expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         refuse(location, "lacks the weights", set(expected) - set(saved))
         merged = adapted.merge_and_unload()
-    for weight in merged.parameters():  # not the buffers: RoPE's frequencies stay in fp32
-        weight.data = weight.data.to(options.dtype)
-    return merged.requires_grad_(True).eval()
+    merged.requires_grad_(True).base_model.weights_location = None
+    if options.quantize:
+        require_bitsandbytes()
+        quantize(merged, location, options.dtype)
+    else:
+        for weight in merged.parameters():  # not the buffers: RoPE's frequencies stay in fp32
+            weight.data = weight.data.to(options.dtype)
+    return merged.eval()
 
 
 def _make_room_for_added_tokens(model: Any, location: str, saved: dict[str, Tensor]) -> None:

@@ -14,8 +14,12 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.config.schema import LearnerConfig
 from rlhf.core.errors import InputError
+from rlhf.engine.experts import find_experts
 from rlhf.models import files
+from rlhf.models.four_bit import LowRank
+from rlhf.models.layers import recompute
 
+ADAPTER_FILE = "adapter_model.safetensors"
 _ADAPTER = "default"
 
 
@@ -34,9 +38,20 @@ def add_adapters(model: Any, settings: LearnerConfig) -> None:
             f"This model's are like '{linear[-1]}'."
         )
     alpha = settings.lora_alpha or settings.lora_rank
-    config = LoraConfig(r=settings.lora_rank, lora_alpha=alpha, target_modules=targets)
+    experts = find_experts(model) if settings.lora_experts else {}
+    stacks = [
+        f"{name}.{own}"
+        for name, layer in experts.items()
+        for own, weight in layer.named_parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+    config = LoraConfig(
+        r=settings.lora_rank, lora_alpha=alpha, target_modules=targets, target_parameters=stacks or None
+    )
     with warnings.catch_warnings(action="ignore"):  # peft announces that it has noticed Conv1D
         inject_adapter_in_model(config, model)
+    for name in experts:  # peft adds the change to the whole stack, and autograd would keep that copy
+        recompute(model.get_submodule(name))
     model.eval()
 
 
@@ -80,17 +95,35 @@ def save_adapters(model: Any, tensors: dict[str, Tensor], base: str, task: str |
         model.peft_config[_ADAPTER], base_model_name_or_path=name, revision=revision, task_type=task
     )
     config.save_pretrained(folder)
-    stored = {f"base_model.model.{key.replace(f'.{_ADAPTER}.', '.')}": each for key, each in tensors.items()}
-    save_file(stored, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    stored = {saved_name(f"transformer.{name}"): tensor for name, tensor in tensors.items()}
+    save_file(stored, folder / ADAPTER_FILE, metadata={"format": "pt"})
 
 
-def merge_adapters(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """Turn a copy of `model`'s tensors into those of a model with no adapters."""
+def saved_name(name: str) -> str:
+    """In an adapter's file, of a learner's tensor."""
+    return f"base_model.model.{name.removeprefix('transformer.').replace(f'.{_ADAPTER}.', '.')}"
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def without_adapters(name: str) -> str:
+    """The name that a weight or a layer had before."""
+    return name.replace(".base_layer", "")
+
+
+def low_rank_changes(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, LowRank]:
+    """For each adapted weight, by its former name. `tensors` holds a whole copy of the adapters."""
+    changes = {}
     for name, layer in _adapted(model):
-        change = tensors.pop(f"{name}.lora_B.{_ADAPTER}.weight") @ tensors.pop(
-            f"{name}.lora_A.{_ADAPTER}.weight"
+        up, down = (tensors[f"{name}.lora_{side}.{_ADAPTER}.weight"] for side in "BA")
+        up, is_flipped = layer.scaling[_ADAPTER] * up, layer.fan_in_fan_out
+        if stack := getattr(layer, "parameter_name", None):  # a pair of factors for each expert
+            up = up.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)
+            down = down.unflatten(0, (layer.num_experts, -1))
+            is_flipped = getattr(layer.get_base_layer(), "is_transposed", False)
+        changes[without_adapters(f"{name}.{stack or 'weight'}")] = (
+            (down.mT, up.mT) if is_flipped else (up, down)
         )
-        change = layer.scaling[_ADAPTER] * (change.T if layer.fan_in_fan_out else change)
-        tensors[f"{name}.weight"] = tensors.pop(f"{name}.base_layer.weight").add_(change)
-        if f"{name}.base_layer.bias" in tensors:
-            tensors[f"{name}.bias"] = tensors.pop(f"{name}.base_layer.bias")
+    return changes

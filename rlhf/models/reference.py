@@ -45,6 +45,8 @@ def load_reference(config: Config, engine: Engine, actor: Placed) -> Placed:
     # Held as the actor is, so that the two round alike and the first KL stays near 0.
     sharded = config.actor.zero_stage and engine.ranks.size > 1
     options = LoadOptions(engine.dtype if sharded else torch.float32, config.train.fast_path)
+    if config.actor.quantize:
+        options = LoadOptions(engine.dtype, config.train.fast_path, quantize=True)
     model = engine.ranks.together(lambda: load_language_model(location, options))
     if model.vocabulary_size != actor.module.vocabulary_size:
         raise InputError(

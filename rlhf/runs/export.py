@@ -1,31 +1,46 @@
 """Writes a learner as a plain Hugging Face folder, in fp32 and with LoRA merged, or as its adapters alone."""
 
+import copy
 import json
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
 
 from rlhf.core.errors import InputError
 from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
-from rlhf.models.lora import has_adapters, merge_adapters, save_adapters
+from rlhf.models.lora import ADAPTER_FILE, has_adapters, is_adapter, save_adapters, saved_name
 from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
-from rlhf.runs.storage import replacing_folder
-from rlhf.runs.surroundings import restore_surroundings
+from rlhf.runs.merging import MergedWeights
+from rlhf.runs.storage import draft_of, replacing_folder, writing
+from rlhf.runs.tensor_files import TensorFiles
+
+_ADAPTER_FOLDER, _BARE_ADAPTER = "adapter", "lora_weights.safetensors"
 
 
 def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -> None:
-    """Collective."""
-    tensors = _on_main(chain(_trained(model), model.frozen_tensors()), ranks)
-    ranks.on_main(lambda: _write(model.module, tensors, vocabulary, folder))
+    """Each tensor is gathered, written and dropped before the next. Collective."""
+    adapters = _under("transformer.", _on_main(model, filter(is_adapter, model.shapes), ranks))
+    trained = ((name, model.read(name, WEIGHT)) for name in model.shapes if not is_adapter(name))
+    with ExitStack() as stack:
+        put: Any = None
+
+        def begin() -> None:
+            nonlocal put
+            put = stack.enter_context(_whole_model(model.module, adapters, vocabulary, folder))
+
+        ranks.on_main(begin)
+        for name, tensor in chain(trained, model.frozen_tensors()):
+            ranks.together(partial(put, name, tensor) if ranks.is_main else lambda: None)
+        ranks.on_main(stack.close)
 
 
 def can_export_adapter(model: Learner) -> bool:
@@ -39,7 +54,7 @@ def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: 
             "An adapter needs a run with LoRA on a plain text model: not on another adapter, a part of a "
             "multimodal model, or a model with code of its own. Export the whole model."
         )
-    module, tensors = model.module, _on_main(_trained(model), ranks)
+    module, tensors = model.module, _on_main(model, model.shapes, ranks)
 
     def write() -> None:
         head, adapters = _under("head.", tensors), _under("transformer.", tensors)
@@ -54,59 +69,71 @@ def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: 
     ranks.on_main(write)
 
 
-def _trained(model: Learner) -> Iterator[tuple[str, Tensor]]:
-    return ((name, model.read(name, WEIGHT)) for name in model.shapes)
+def store_actors_adapter(actor: Learner, vocabulary: Vocabulary, run: Path, ranks: Ranks) -> None:
+    """If it has one. Where PEFT could not load it, the bare tensors are kept for `rlhf eval`. Collective."""
+    if can_export_adapter(actor):
+        export_adapter(actor, vocabulary, run / _ADAPTER_FOLDER, ranks)
+    elif has_adapters(actor.module):
+        tensors = {saved_name(name): each for name, each in _on_main(actor, actor.shapes, ranks).items()}
+        ranks.on_main(partial(_replace_tensors, run / _BARE_ADAPTER, tensors))
 
 
-def _on_main(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
+def stored_adapter(run: Path) -> Path | None:
+    """The tensors that the run's actor/ has merged, under their `saved_name`."""
+    return next(filter(Path.is_file, (run / _ADAPTER_FOLDER / ADAPTER_FILE, run / _BARE_ADAPTER)), None)
+
+
+def _replace_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    with writing(path):
+        file = TensorFiles({draft_of(path): tensors})
+        for name, tensor in tensors.items():
+            file.put(name, tensor)
+        draft_of(path).replace(path)
+
+
+def _on_main(model: Learner, names: Iterable[str], ranks: Ranks) -> dict[str, Tensor]:
+    tensors = ((name, model.read(name, WEIGHT)) for name in names)
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors if ranks.is_main}
 
 
-def _write(module: Any, tensors: dict[str, Tensor], vocabulary: Vocabulary, folder: Path) -> None:
-    _undo_rounding(module, tensors)
-    merge_adapters(module, tensors)
-    transformer = module.transformer
-    buffers = dict(transformer.named_buffers())
-    state = {name: buffers[name].cpu() for name in transformer.state_dict() if name in buffers}
-    state |= _under("transformer.", tensors)
+@contextmanager
+def _whole_model(
+    module: Any, adapters: dict[str, Tensor], vocabulary: Vocabulary, folder: Path
+) -> Iterator[Callable[[str, Tensor], None]]:
+    """Gives a function that takes each of the module's parameters, but for its adapters."""
+    head: dict[str, Tensor] = {}
     with replacing_folder(folder) as draft:
-        # Only to look for a wrapper, of which there is none, transformers would import DeepSpeed.
-        with patch("transformers.modeling_utils.unwrap_model", lambda model: model):
-            transformer.save_pretrained(draft, state_dict=state)
-        vocabulary.tokenizer.save_pretrained(draft)
-        if head := _under("head.", tensors):
+        _save_configs(module.transformer, vocabulary, draft)
+        weights = MergedWeights(module, adapters, draft)
+
+        def put(name: str, tensor: Tensor) -> None:
+            if name.startswith("head."):
+                head[name.removeprefix("head.")] = tensor.to("cpu", copy=True)
+                return
+            with writing(folder):  # here, so that the other ranks hear of a full disk
+                weights.put(name.removeprefix("transformer."), tensor)
+
+        yield put
+        weights.finish()
+        if head:
             save_file(head, draft / HEAD_FILE)
-        if location := getattr(module, "location", None):
-            restore_surroundings(location, transformer, draft)
-        # save_pretrained records the compute type, which would round these weights on loading.
-        _amend(draft / "config.json", dtype="float32")
-        if len(vocabulary.end_ids) > 1 and (draft / "generation_config.json").exists():
-            _amend(
-                draft / "generation_config.json", eos_token_id=vocabulary.end_ids, _from_model_config=False
-            )
 
 
-def _undo_rounding(module: Any, tensors: dict[str, Tensor]) -> None:
-    """LoRA holds its frozen weights in the compute type. The export takes them from their source again."""
-    rounded = [name for name, tensor in tensors.items() if tensor.dtype != torch.float32]
-    try:
-        source = module.load_in_fp32().state_dict() if rounded else {}
-    except InputError:
-        source = {}
-    lost = 0
-    for name in rounded:
-        held, exact = tensors[name], source.get(name.replace(".base_layer", ""))
-        if exact is None or not exact.to(held.dtype).equal(held):
-            exact, lost = held, lost + 1
-        tensors[name] = exact.float()
-    if lost:
-        logging.getLogger("rlhf").warning(
-            "The model that the run started from has changed or gone: %d weights are exported rounded.", lost
-        )
-
-
-def _amend(path: Path, **changes: Any) -> None:
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2))
+def _save_configs(transformer: Any, vocabulary: Vocabulary, folder: Path) -> None:
+    """All that save_pretrained writes beside the weights, and the tokenizer."""
+    config = copy.deepcopy(transformer.config)
+    # With the compute type in it, these weights would be rounded on loading.
+    config.dtype, config.architectures = "float32", [type(transformer).__name__]
+    if transformer.is_remote_code():
+        custom_object_save(transformer, folder, config=config)
+    config.save_pretrained(folder)
+    vocabulary.tokenizer.save_pretrained(folder)
+    if transformer.can_generate():
+        transformer.generation_config.save_pretrained(folder)
+        if len(vocabulary.end_ids) > 1:
+            path = folder / "generation_config.json"
+            ends = {"eos_token_id": vocabulary.end_ids, "_from_model_config": False}
+            path.write_text(json.dumps(json.loads(path.read_text()) | ends, indent=2))
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -27,7 +27,7 @@ def answer(
         changes |= whole_of(rows) | {"data.column": None, "data.overlong": "shorten"}
     with on_disk_for_now(run.config(changes | by_key(overrides))) as config:
         inputs, engine = run.start(config, observer.note)
-        actor, sampler = load_sampler(inputs, engine, observer.note, trainable=run.has_checkpoint_to_load)
+        actor, sampler = load_sampler(inputs, engine, observer.note, trainable=run.needs_restoring)
         run.restore(actor)
     known = inputs.prompts
     prompts = list(known.train if asked else (known.held_out or known.train)[:_HELD_OUT_SHOWN])

@@ -75,11 +75,10 @@ def _evaluate(run: StoredRun, config: Config, asked: _Asked, observer: Observer)
     prompts, answers = inputs.prompts, asked.answers
     if asked.is_whole:
         prompts, answers = replace(prompts, held_out=prompts.train), max(answers, len(prompts.train))
-    actor, sampler, reward, second = load_parts(
-        inputs, engine, observer.note, trainable=run.has_checkpoint_to_load
-    )
+    actor, sampler, reward, second = load_parts(inputs, engine, observer.note, trainable=run.needs_restoring)
     run.restore(actor)
-    model = f"step {run.step}" if run.has_checkpoint_to_load else config.actor.model
+    exported = run.path / "actor" if run.needs_restoring else config.actor.model
+    model = f"step {run.step}" if run.has_checkpoint_to_load else exported
     samples = 1 if asked.is_greedy else asked.samples
     count = min(answers, len(prompts.held_out or prompts.train))
     observer.note(

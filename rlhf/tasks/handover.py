@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from rlhf.config import Config
 from rlhf.config.schema import ReferenceConfig
@@ -19,13 +18,15 @@ from rlhf.engine.start import DTYPES, plain_engine
 from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
+from rlhf.models import files
 from rlhf.reports.card import model_card
 from rlhf.reports.diagnose import diagnose
 from rlhf.reports.outcome import weights_of_step
 from rlhf.reports.verdict import verdict_of
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, export_adapter
-from rlhf.runs.storage import replacing_folder
+from rlhf.runs.storage import draft_of, replacing_folder
+from rlhf.runs.tensor_files import CHUNK_ELEMENTS, TensorFiles
 from rlhf.tasks.rl.parts import load_sampler
 from rlhf.tasks.stored_run import StoredRun
 from rlhf.tasks.supervised.setting_up import read_task
@@ -118,15 +119,20 @@ def _outcome(verdict: Verdict, evaluation: dict[str, Any] | None) -> dict[str, A
 
 def _convert(folder: Path, dtype: torch.dtype) -> None:
     name, size = str(dtype).removeprefix("torch."), 0
-    for path in folder.glob("*.safetensors"):
-        tensors = load_file(path)
-        for key, exact in tensors.items():
-            tensors[key] = exact.to(dtype) if exact.is_floating_point() else exact.clone()
-            if not tensors[key].isfinite().equal(exact.isfinite()):
-                raise InputError(f"{key} has values too large for {name}. Export it as bf16 or fp32.")
-            size += tensors[key].nbytes
-        path.unlink()  # it is still mapped
-        save_file(tensors, path, metadata={"format": "pt"})
+    for path in list(folder.glob("*.safetensors")):
+        layout = {
+            key: torch.empty_like(exact, dtype=dtype if exact.is_floating_point() else None, device="meta")
+            for key, exact in files.read_tensors(path).items()
+        }
+        converted = TensorFiles({draft_of(path): layout})
+        for key, like in layout.items():
+            exact = files.read_tensor(path, key)
+            for chunk in exact.flatten().split(CHUNK_ELEMENTS):
+                if not chunk.to(like.dtype).isfinite().equal(chunk.isfinite()):
+                    raise InputError(f"{key} has values too large for {name}. Export it as bf16 or fp32.")
+            converted.put(key, exact)
+            size += like.nbytes
+        draft_of(path).replace(path)
     for path in (*folder.glob("config.json"), *folder.glob("*.safetensors.index.json")):
         document = json.loads(path.read_bytes())
         for part in (document, document.get("text_config", {}), document.get("metadata", {})):

@@ -14,7 +14,10 @@ from rlhf.core.errors import InputError
 from rlhf.engine.base import WEIGHT, Engine, Learner, Placed
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.start import plain_engine
+from rlhf.models import files
+from rlhf.models.lora import saved_name
 from rlhf.runs.checkpoints import Checkpoints
+from rlhf.runs.export import stored_adapter
 from rlhf.runs.folder import read_result
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.inputs import Inputs, read_inputs
@@ -36,6 +39,7 @@ class StoredRun:
             )
         self.result = read_result(self.path / "result.json")
         self._checkpoints = Checkpoints(self.path, Ranks())
+        self._adapter: Path | None = None
         kept = self._checkpoints.steps()
         choices = f"Give --step one of its checkpoints: {', '.join(map(str, kept)) or 'none'}."
         if self.step is None and not (self.path / "actor").is_dir():
@@ -51,8 +55,16 @@ class StoredRun:
     def has_checkpoint_to_load(self) -> bool:
         return self.step is not None
 
+    @property
+    def needs_restoring(self) -> bool:
+        """Whether the latest `config` names the starting model, to be loaded as trainable and restored."""
+        return self.has_checkpoint_to_load or self._adapter is not None
+
     def config(self, overrides: dict[str, Any]) -> Config:
-        """With the chosen model as the actor, and the one that the run started from as the reference."""
+        """With the chosen model as the actor, and the one that the run started from as the reference.
+
+        Under LoRA the two share one trunk, as they did in training, unless an override changes either.
+        """
         if "actor.model" in overrides and self.step is not None:
             raise InputError("actor.model and --step each name the model to look at. Give one of them.")
         settings = read_settings(self.path / "config.yaml")
@@ -60,33 +72,53 @@ class StoredRun:
         actor, reference = (settings.setdefault(owner, {}) for owner in ("actor", "reference"))
         settings.setdefault("data", {}).setdefault("whole_rows", False)  # an older run had no such key
         reference["model"], actor["ema"] = reference.get("model") or actor.get("model"), False
-        if self.step is None:
-            actor |= {"model": str(self.path / "actor"), "lora_rank": 0}
+        changes_a_model = any(key.partition(".")[0] in ("actor", "reference") for key in overrides)
+        self._adapter = stored_adapter(self.path) if self.step is None and not changes_a_model else None
+        if not self.needs_restoring:
+            actor |= {"model": str(self.path / "actor"), "lora_rank": 0, "quantize": None}
         return anchored(with_overrides(settings, overrides), [Path.cwd(), self.path])
 
     def start(self, config: Config, note: Callable[[str], None]) -> tuple[Inputs, Engine]:
         inputs, engine = start_alone(config, note)
-        with suppress(IndexError, InputError, KeyError, OSError, ValueError):  # an export needs no checkpoint
-            stored = self._checkpoints.state(self._checkpoints.steps()[-1])["origin"]
-            origin.keep_compute_type(engine, config, stored, note)
+        origin.keep_compute_type(engine, config, self._latest_origin(), note)
         return inputs, engine
 
     def restore(self, actor: Placed) -> None:
-        """Gives the checkpoint's weights to an actor that was loaded as trainable."""
-        if self.step is None:
+        """Gives the checkpoint's weights, or the exported adapter, to an actor loaded as trainable."""
+        learner = cast(Learner, actor)
+        if self.step is not None:
+            if (weights := self._checkpoints.tensors(self.step, "actor", WEIGHT)) is None:
+                raise InputError(
+                    f"The checkpoint of step {self.step} in {self.path} is damaged. Choose another."
+                )
+            what, began_with = (
+                f"The checkpoint of step {self.step}",
+                self._checkpoints.state(self.step)["origin"],
+            )
+            fix = "Put them back."
+        elif self._adapter:
+            with files.loading(str(self._adapter.parent)):
+                saved = files.read_tensors(self._adapter)
+            names = {saved_name(name): name for name in learner.shapes}
+            weights = {names.get(key, key): tensor for key, tensor in saved.items()}
+            what, began_with = "The adapter", self._latest_origin()
+            fix = f"Put them back, or load the merged model with actor.model={self.path / 'actor'}."
+        else:
             return
-        if (weights := self._checkpoints.tensors(self.step, "actor", WEIGHT)) is None:
-            raise InputError(f"The checkpoint of step {self.step} in {self.path} is damaged. Choose another.")
-        began_with = self._checkpoints.state(self.step)["origin"]
-        learner, now = cast(Learner, actor), origin.of_weights({"actor.model": actor})
+        now = origin.of_weights({"actor.model": actor})
         is_same = all(began_with.get(name, digest) == digest for name, digest in now.items())
         if not is_same or weights.keys() != learner.shapes.keys():
             raise InputError(
-                f"The checkpoint of step {self.step} does not fit {began_with['actor.model']}: that model, "
-                "or the LoRA settings, are no longer what the run began with. Put them back."
+                f"{what} does not fit {self.settings['actor']['model']}: that model, or the LoRA settings, "
+                f"are no longer what the run began with. {fix}"
             )
         for name, weight in weights.items():
             learner.write(name, WEIGHT, weight.to(learner.device))
+
+    def _latest_origin(self) -> dict[str, Any]:
+        with suppress(IndexError, InputError, KeyError, OSError, ValueError):  # an export needs no checkpoint
+            return dict(self._checkpoints.state(self._checkpoints.steps()[-1])["origin"])
+        return {}
 
 
 def start_alone(config: Config, note: Callable[[str], None]) -> tuple[Inputs, Engine]:

@@ -24,6 +24,8 @@ _UNRECORDED: dict[str, Any] = {
     "data.deepspeed_chat_formats": False,
     "actor.lora_alpha": None,
     "critic.lora_alpha": None,
+    **{f"{owner}.lora_experts": False for owner in ("actor", "critic", "reward")},
+    **{f"{owner}.quantize": None for owner in ("actor", "reward")},
     DEFAULTS: EARLIER_DEFAULTS,
 }
 """What a run had whose checkpoints are older than these settings."""
@@ -72,6 +74,7 @@ def of_settings(config: Config) -> dict[str, Any]:
         "data.whole_rows": config.data.whole_rows,
         "data.deepspeed_chat_formats": config.data.deepspeed_chat_formats,
         "actor.ema": config.actor.ema,
+        "actor.quantize": config.actor.quantize,
         "reference.model": config.reference.model,
         "reward": rewards,
         "reward.weight": config.reward.weight,
@@ -79,7 +82,7 @@ def of_settings(config: Config) -> dict[str, Any]:
         **{
             f"{owner}.{key}": getattr(settings, key)
             for owner, settings in config.learners.items()
-            for key in ("model", "lora_rank", "lora_alpha", "lora_modules")
+            for key in ("model", "lora_rank", "lora_alpha", "lora_modules", "lora_experts")
         },
     }
 

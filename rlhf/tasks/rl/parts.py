@@ -9,7 +9,7 @@ from rlhf.core.errors import InputError
 from rlhf.engine.base import Engine, Placed
 from rlhf.loop.schedule import total_steps
 from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
-from rlhf.models.loading import learner_options
+from rlhf.models.learners import learner_options, place_learner, require_trainable
 from rlhf.models.reference import load_reference
 from rlhf.rewards.total import Reward
 from rlhf.rollout.content import Vocabulary
@@ -42,9 +42,11 @@ def load_sampler(
     inputs: Inputs, engine: Engine, note: Callable[[str], None], *, trainable: bool
 ) -> tuple[Placed, Sampler]:
     config, tokenizer, prompts = inputs
+    if trainable:
+        require_trainable(config, "actor", config.actor.model)
     note(f"Loading {config.actor.model}")
     torch.manual_seed(config.seed)
-    options = learner_options(config, engine, config.actor.lora_rank)
+    options = learner_options(config, engine, "actor")
     module = engine.ranks.together(lambda: load_language_model(config.actor.model, options))
     # A spare added token that no text uses is common, and harmless.
     if tokenizer.vocab_size > module.vocabulary_size:
@@ -58,7 +60,7 @@ def load_sampler(
     actor: Placed
     if trainable:
         make_trainable(module, config.actor)
-        actor = engine.learner(module, config.actor, config.actor.ema_decay if config.actor.ema else None)
+        actor = place_learner(module, config, engine, "actor", note)
     else:
         actor = engine.frozen(module, shard=False, offload=False)
     reference = load_reference(config, engine, actor)

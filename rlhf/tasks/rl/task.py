@@ -26,7 +26,7 @@ from rlhf.loop.updates import Updates
 from rlhf.rewards.junk import profile_reward
 from rlhf.rewards.total import Scores
 from rlhf.rollout.sampler import Rollout
-from rlhf.runs.export import can_export_adapter, export, export_adapter
+from rlhf.runs.export import can_export_adapter, export, export_adapter, store_actors_adapter
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
 from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups, teaches
@@ -151,10 +151,10 @@ class RLTask:
 
     def export(self, learner: str, folder: Path) -> None:
         model, vocabulary, ranks = self.learners[learner], self.parts.sampler.vocabulary, self.engine.ranks
+        if folder.name == "actor":  # first: it is small, and is all that the run has learned
+            store_actors_adapter(model, vocabulary, folder.parent, ranks)
         write = export_adapter if model is not self.actor and can_export_adapter(model) else export
         write(model, vocabulary, folder, ranks)
-        if folder.name == "actor" and can_export_adapter(model):
-            export_adapter(model, vocabulary, folder.with_name("adapter"), ranks)
 
     def _samples(self, step: int, rollout: Rollout, scores: Scores) -> list[dict[str, Any]]:
         """One answer from each group, before a second from any."""

@@ -36,9 +36,10 @@ from rlhf.loop.task import Evaluation, Step, StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.models.added_tokens import add_embeddings
 from rlhf.models.batch import Batch, Span, SpanModel, group
-from rlhf.models.loading import LoadOptions, learner_options
+from rlhf.models.learners import learner_options, place_learner, require_trainable
+from rlhf.models.loading import LoadOptions
 from rlhf.rollout.content import Vocabulary
-from rlhf.runs.export import can_export_adapter, export, export_adapter
+from rlhf.runs.export import export, store_actors_adapter
 
 USUAL_TOKENS = 1024
 _PROBED_ROWS = 16
@@ -74,6 +75,7 @@ class SupervisedTask(ABC, Generic[Own]):
         self.evaluated = self.data.held_out or self.data.train[: max(_PROBED_ROWS, config.eval.answers)]
         self.states: dict[str, Stateful] = {}
         self.rewound: list[str] = []
+        self._has_new_embeddings = False
 
     @abstractmethod
     def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
@@ -102,15 +104,15 @@ class SupervisedTask(ABC, Generic[Own]):
         """What the model reads of a row."""
 
     def load(self) -> None:
-        engine, settings, actor = self.engine, self.settings, self.config.actor
+        engine, settings = self.engine, self.settings
+        require_trainable(self.config, self.name, str(settings.model))
         self._note(f"Loading {settings.model}")
-        options = learner_options(self.config, engine, settings.lora_rank)
+        options = learner_options(self.config, engine, self.name)
         module = engine.ranks.together(lambda: self._with_every_token(options))
         module.load_in_fp32 = lambda: self._with_every_token(LoadOptions())
         torch.manual_seed(self.config.seed)
         self.make_ready(module)
-        ema_decay = actor.ema_decay if settings is actor and actor.ema else None
-        self.learner = engine.learner(module, settings, ema_decay)
+        self.learner = place_learner(module, self.config, engine, self.name, self._note)
         self.learners = {self.name: self.learner}
         self.origin = self.origin_of_settings() | {
             "the rows (data)": self.data.fingerprint,
@@ -118,7 +120,7 @@ class SupervisedTask(ABC, Generic[Own]):
         }
 
     def origin_of_settings(self) -> dict[str, Any]:
-        keys = {"model", "ema", "text", "lora_rank", "lora_alpha", "lora_modules"}
+        keys = {"model", "ema", "text", "lora_rank", "lora_alpha", "lora_modules", "lora_experts", "quantize"}
         own = {f"{self.name}.{key}": value for key, value in self.settings.model_dump(include=keys).items()}
         return {"task": self.stage, "seed": self.config.seed, **own}
 
@@ -204,16 +206,16 @@ class SupervisedTask(ABC, Generic[Own]):
         return Verdict(warnings=found) if is_waived else Verdict("damaged", found)
 
     def export(self, learner: str, folder: Path) -> None:
+        if folder.name == "actor" and not self._has_new_embeddings:
+            store_actors_adapter(self.learner, self.vocabulary, folder.parent, self.engine.ranks)
         export(self.learner, self.vocabulary, folder, self.engine.ranks)
-        if folder.name == "actor" and can_export_adapter(self.learner):
-            export_adapter(self.learner, self.vocabulary, folder.with_name("adapter"), self.engine.ranks)
 
     def _with_every_token(self, options: LoadOptions) -> SpanModel:
         module = self.read_weights(options)
         if added := add_embeddings(module.transformer, len(self.tokenizer)):
             if options.dtype != torch.float32:  # an export could not make the new rows again from exact ones
                 return self._with_every_token(replace(options, dtype=torch.float32))
-            module.adapter_base = None  # an adapter would lack them
+            module.adapter_base, self._has_new_embeddings = None, True  # an adapter would lack them
             self._note(f"Added {added} embedding{'s' * (added > 1)}, since the tokenizer has more tokens.")
         return module
 
