@@ -17,12 +17,17 @@ _GROUPS_A_STEP = 4
 
 def defaults_for(group_size: int, steps: int) -> dict[str, Any]:
     """`group_size` is 1 under PPO."""
-    defaults = EARLIER_DEFAULTS | {"actor.learning_rate": "auto", "group.flat_share": 0.25}
+    defaults = EARLIER_DEFAULTS | {"group.flat_share": 0.25}
     if group_size > 1:
         defaults["train.batch_size"] = _GROUPS_A_STEP * group_size
         defaults["train.warmup_steps"] = min(10, max(2, steps // 30))
         defaults["train.schedule"] = "warmup_stable_decay"
     return defaults
+
+
+def default_rate(bits: int) -> dict[str, Any]:
+    """In 16 bits rounding can hide a step, so `auto` has to be asked for."""
+    return {"actor.learning_rate": "auto" if bits == 32 else None}
 
 
 def fill_in(config: BaseModel, defaults: dict[str, Any]) -> None:

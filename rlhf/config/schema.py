@@ -60,8 +60,8 @@ class ActorConfig(NamesModel, LearnerConfig):
     model: Location
     """A causal language model, or a LoRA adapter of one."""
     learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None  # type: ignore[assignment]
-    """A number, or [`auto`](algorithms.md#the-learning-rate), which is RL's default. In fine-tuning both
-    `auto` and the default are 1e-5, or 2e-4 with LoRA."""
+    """A number, or [`auto`](algorithms.md#the-learning-rate), which is the default for RL in fp32.
+    Otherwise the default is 1e-5, or 2e-4 with LoRA, and so is `auto` in fine-tuning."""
     quantize: Literal["nf4"] | None = None
     """Under LoRA, [hold the frozen weights in 4 bits](models.md#qlora) (the `quantize` extra). The reference
     and a critic with LoRA follow."""

@@ -19,6 +19,7 @@ from rlhf.engine.ranks import Ranks
 from rlhf.rewards.grades import read_grades
 from rlhf.rewards.replies import BadScores
 from rlhf.rewards.rubric import Rubric
+from rlhf.tasks.rl.origin import of_settings, refuse_changes
 from tests.helpers import configure, rows
 from tests.rewards.helpers import batch_of, reward_of
 from tests.rewards.servers import reply, serving, slow
@@ -253,3 +254,16 @@ def test_a_run_trains_and_evaluates_by_judges_and_stores_no_key(world, tmp_path,
     second = result.evaluation["second_opinion"]
     assert second["error"] is None and second["actor"]["reward"] == result.evaluation["actor"]["reward"] > 0
     assert not any(b"sesame" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_a_resume_may_move_the_judge_but_not_change_it(tmp_path):
+    def origin(**changes):
+        judge = {"url": "http://127.0.0.1:1/v1", "model": "m", "rubric": "Be fair."} | changes
+        return of_settings(rlhf.Config(actor={"model": "a"}, data={"path": "d"}, reward={"judge": judge}))
+
+    refuse_changes(origin(), origin(url="http://127.0.0.1:2/v1"))
+    with pytest.raises(rlhf.InputError, match="rubric changed"):
+        refuse_changes(origin(), origin(rubric="Be harsh."))
+    with pytest.raises(ValueError, match="key_variable") as refusal:
+        origin(key_variable="sk-pasted")
+    assert "sk-pasted" not in str(refusal.value)

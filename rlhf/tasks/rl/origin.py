@@ -40,8 +40,8 @@ def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
     return config
 
 
-def of_defaults(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
-    return {DEFAULTS: (_UNRECORDED | stored)[DEFAULTS] if stored else config.defaults}
+def of_defaults(defaults: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    return {DEFAULTS: (_UNRECORDED | stored)[DEFAULTS] if stored else defaults}
 
 
 def keep_compute_type(
@@ -63,7 +63,8 @@ def of_settings(config: Config) -> dict[str, Any]:
         )
         for source in config.reward.sources
     ]
-    for reward in rewards:
+    for reward, source in zip(rewards, config.reward.sources, strict=True):
+        reward |= {"judge": source.judge.identity} if source.judge else {}
         # A function may move or be mended, and a service may come back at another address.
         reward["function"] = reward["function"] and reward["function"].rpartition(":")[2]
     return {

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.config import Config
-from rlhf.config.defaults import fill_in
+from rlhf.config.defaults import default_rate, fill_in
 from rlhf.engine.base import Engine
 from rlhf.tasks.planning import warn_unless_it_fits
 from rlhf.tasks.rl import origin
@@ -18,13 +18,14 @@ def prepare_rl(
 ) -> RLTask:
     if config.generation.top_k == 1:
         note("generation.top_k 1 leaves the actor no choice, so it cannot learn.")
-    config = config.model_copy()
-    fill_in(config, config.defaults)  # a program may have changed the algorithm since it made the config
+    # A program may have changed the algorithm since it made the config.
+    config, defaults = config.model_copy(), config.defaults | default_rate(8 * engine.dtype.itemsize)
+    fill_in(config, defaults)
     config = origin.with_stored_defaults(config, stored)
     origin.refuse_changes(stored, origin.of_settings(config))
     inputs = engine.ranks.together(lambda: read_inputs(config, note))
     engine.ranks.on_main(lambda: require_disk(inputs, folder))
     engine.ranks.on_main(lambda: warn_unless_it_fits(inputs, engine, note))
     task = RLTask(inputs, engine, note)
-    task.origin |= origin.of_defaults(config, stored)
+    task.origin |= origin.of_defaults(defaults, stored)
     return task
