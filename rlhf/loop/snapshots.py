@@ -218,5 +218,11 @@ class Snapshots:
 
 def _scored_by(config: Config) -> str:
     """Scores from before a resume stay comparable only while this stays the same."""
-    settings = config.model_dump_json(include={"generation": True, "eval": {"answers", "reward"}})
-    return str(zlib.crc32(settings.encode()))
+    how_called = dict.fromkeys(("concurrency", "on_error", "max_skipped_share", "judge"), True)
+    settings = config.model_dump_json(
+        include={"generation": True, "eval": {"answers", "reward"}},
+        exclude={"eval": {"reward": {**how_called, "sum": {"__all__": how_called}}}},
+    )
+    sources = config.eval.reward.sources if config.eval.reward else []
+    judges = "".join(str(source.judge.identity) for source in sources if source.judge)
+    return str(zlib.crc32((settings + judges).encode()))

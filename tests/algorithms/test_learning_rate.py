@@ -86,13 +86,20 @@ def test_the_defaults_follow_the_algorithm_and_leave_what_is_set():
         needed = {"actor": {"model": "a"}, "reward": {"model": "r"}, "data": {"path": "d"}}
         config = rlhf.Config(**needed | settings)
         train = config.train
-        return config.actor.learning_rate, train.batch_size, train.warmup_steps, train.schedule
+        return train.batch_size, train.warmup_steps, train.schedule
 
-    assert chosen() == ("auto", 8, 10, "constant_with_warmup")
-    assert chosen(algorithm="grpo", train={"steps": 90}) == ("auto", 32, 3, "warmup_stable_decay")
-    assert chosen(task="sft") == (None, 8, 10, "constant_with_warmup")
+    assert chosen() == (8, 10, "constant_with_warmup")
+    assert chosen(algorithm="grpo", train={"steps": 90}) == (32, 3, "warmup_stable_decay")
+    assert chosen(task="sft") == (8, 10, "constant_with_warmup")
     own = {"batch_size": 8, "warmup_steps": 10, "schedule": "constant_with_warmup"}
-    assert chosen(algorithm="rloo", train=own, actor={"model": "a", "learning_rate": 0}) == (0, *own.values())
+    assert chosen(algorithm="rloo", train=own) == tuple(own.values())
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [("fp32", "auto"), ("bf16", None)])
+def test_auto_is_the_default_rate_in_fp32(world, tmp_path, dtype, rate):
+    settings = function("kind_words"), "actor.learning_rate=null", f"train.dtype={dtype}", "train.steps=1"
+    rlhf.train(configure(world, tmp_path, *settings))
+    assert load_config(tmp_path / "config.yaml").actor.learning_rate == rate
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(world, tmp_path):

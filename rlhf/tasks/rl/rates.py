@@ -4,19 +4,24 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+import torch
+
 from rlhf.algorithms.rate import RateController
 from rlhf.config import Config
-from rlhf.engine.base import Placed
-from rlhf.engine.ranks import Ranks
+from rlhf.engine.base import Engine, Placed
 from rlhf.loop.task import StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.rollout.sampler import Rollout
 from rlhf.tasks.rl import movement
 
+_ROUNDING_KL = 8
+"""The least KL a token that rounding makes of a changed model, in squares of the type's epsilon."""
+
 
 class Rates:
-    def __init__(self, config: Config, actor: Placed, ranks: Ranks) -> None:
-        self._config, self._actor, self._ranks = config, actor, ranks
+    def __init__(self, config: Config, actor: Placed, engine: Engine) -> None:
+        self._config, self._actor, self._ranks = config, actor, engine.ranks
+        self._least_rounding = _ROUNDING_KL * torch.finfo(engine.dtype).eps ** 2
         self._is_auto = config.actor.learning_rate == "auto"
         self.controller = RateController()
 
@@ -37,7 +42,8 @@ class Rates:
         before = [answer.logprobs for answer in answers]
         moved = movement.kl_since(before, self._actor, answers, rollout.distribution, self._ranks)
         # Before any update the two policies were one, so what they differed by then is rounding.
-        rounding = updates.figures["approximate_kl"][0] * fmean(rollout.stats[row].tokens for row in rows)
+        a_token = max(updates.figures["approximate_kl"][0], self._least_rounding)
+        rounding = a_token * fmean(rollout.stats[row].tokens for row in rows)
         updates.figures["step_kl"].append(max(0.0, moved - rounding))
         rate = self._unscheduled
         self.controller.observe(moved - rounding, rounding, rate, plan.learning_rate_factor)

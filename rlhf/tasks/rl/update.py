@@ -20,7 +20,7 @@ from rlhf.models.batch import Span, micro_batches
 from rlhf.rollout.answer import replay
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.sampler import Rollout
-from rlhf.tasks.rl.batches import flat_groups
+from rlhf.tasks.rl.batches import flat_groups, teaches
 from rlhf.tasks.rl.inputs import Inputs
 from rlhf.tasks.rl.rates import Rates
 
@@ -29,7 +29,7 @@ class Updater:
     def __init__(self, inputs: Inputs, engine: Engine, actor: Learner, algorithm: Algorithm) -> None:
         config = self._config = inputs.config
         self._engine, self._ranks, self._actor, self._algorithm = engine, engine.ranks, actor, algorithm
-        self.rates = Rates(config, actor, engine.ranks)
+        self.rates = Rates(config, actor, engine)
         self.pretraining_text: TextBlocks | None = None
         if config.pretrain.path:
             longest = config.data.max_prompt_tokens + config.generation.max_answer_tokens
@@ -72,7 +72,7 @@ class Updater:
             updates.apply(figures)
             if updates.fault:
                 break
-        if not updates.fault:
+        if not updates.fault and teaches(signals, config.answers_per_prompt):
             taught = scored.keys() - {row for rows in flat for row in rows}
             self.rates.adapt(rollout, sorted(taught), updates, plan)
         return updates
