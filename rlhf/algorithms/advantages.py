@@ -25,10 +25,12 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     """Advantages and returns. An answer's last token is terminal."""
     values = torch.where(mask, values, 0.0)
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    td_errors = torch.where(mask, rewards + gamma * next_values - values, 0.0)
-    position = torch.arange(rewards.shape[1], device=rewards.device)
-    discounts = ((gamma * lam) ** (position[:, None] - position).clamp(min=0)).tril()
-    advantages = td_errors @ discounts.to(td_errors.dtype)
+    advantages = torch.where(mask, rewards + gamma * next_values - values, 0.0)  # so far the TD errors
+    # Each round doubles how far ahead they are summed. A matrix of discounts would be tokens × tokens.
+    reach = 1
+    while reach < rewards.shape[1]:
+        advantages[:, :-reach] += (gamma * lam) ** reach * advantages[:, reach:]
+        reach *= 2
     return advantages, advantages + values
 
 

@@ -1,6 +1,8 @@
 """The actor: a causal language model that gives logits only where they are read."""
 
 import inspect
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ from rlhf.core.errors import InputError
 from rlhf.data.template import Template
 from rlhf.models import files
 from rlhf.models.batch import Batch, SpanModel
+from rlhf.models.head import after_head, changes_logits, instead_of_head
 from rlhf.models.layers import recompute_layers
 from rlhf.models.loading import LoadOptions, load_transformer
+from rlhf.models.logits import BLOCK_ELEMENTS, Blocks, Outputs
 from rlhf.models.lora import add_adapters
 
 
@@ -25,22 +29,51 @@ class LanguageModel(SpanModel):
         arguments = inspect.signature(transformer.forward).parameters
         self._can_skip_logits = "logits_to_keep" in arguments
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # by transformers' version
+        self._changes_logits = False if self.packed else changes_logits(transformer)
 
     def forward(self, batch: Batch) -> Tensor:
-        """[positions read, vocabulary]"""
-        count, width = batch.inputs["input_ids"].shape
-        if batch.repeats:
-            logits = self.transformer(**batch.inputs, logits_to_keep=batch.repeats.columns).logits
-            return logits.squeeze(0).index_select(0, batch.repeats.places)
-        if self.packed:
-            return self.transformer(
-                **batch.inputs, logits_to_keep=batch.columns if count == 1 else 1
-            ).logits.flatten(0, 1)
-        skipped = batch.first_column if self._can_skip_logits else 0
-        output = self.transformer(**batch.inputs, **({"logits_to_keep": width - skipped} if skipped else {}))
+        """[positions read, vocabulary], or what `batch.read` makes of them."""
+        inputs, pick = self._narrowed(batch)
+        places = batch.repeats and batch.repeats.places
+        if batch.read and self._can_replace_head():
+            head, read = self.transformer.get_output_embeddings(), batch.read
+
+            def read_changed(logits: Tensor, outputs: Outputs) -> Tensor:
+                return read(after_head(self.transformer, logits), outputs)
+
+            weights = [weight for weight in head.parameters() if weight.requires_grad]
+            reader = read_changed if self._changes_logits else read
+            blocks = Blocks(head.forward, weights, self.vocabulary_size, reader, places)
+            return instead_of_head(self.transformer, inputs, lambda hidden: blocks(pick(hidden)))
+        output = self.transformer(**inputs)
         if batch.inputs["use_cache"]:
             batch.inputs[self._cache_name] = output[self._cache_name]  # the decoder passes these inputs again
-        return output.logits[batch.rows, batch.columns - skipped]
+        logits = pick(output.logits)
+        if not batch.read:
+            return logits[places] if places else logits
+        if logits.numel() > BLOCK_ELEMENTS[logits.is_cpu]:
+            warnings.warn(
+                f"The output head of {type(self.transformer).__name__} cannot be run apart from it, so a "
+                "pass holds all of its logits. If memory runs out, use shorter answers.",
+                stacklevel=1,
+            )
+        return Blocks(torch.clone, [], self.vocabulary_size, batch.read, places)(logits)
+
+    def _narrowed(self, batch: Batch) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
+        """Inputs that spare the head what they can, and how to pick the distinct positions from the rest."""
+        count, width = batch.inputs["input_ids"].shape
+        if self.packed:
+            columns = batch.repeats.columns if batch.repeats else batch.columns
+            return batch.inputs | {"logits_to_keep": columns if count == 1 else 1}, lambda x: x.flatten(0, 1)
+        skipped = batch.first_column if self._can_skip_logits else 0
+        inputs = batch.inputs | ({"logits_to_keep": width - skipped} if skipped else {})
+        return inputs, lambda x: x[batch.rows, batch.columns - skipped]
+
+    def _can_replace_head(self) -> bool:
+        """A hook on it expects logits, unless it is ZeRO-3's."""
+        head = self.transformer.get_output_embeddings()
+        is_sharded = any(hasattr(weight, "ds_id") for weight in head.parameters())
+        return self._changes_logits is not None and (is_sharded or not head._forward_hooks)
 
 
 def load_language_model(location: str, options: LoadOptions) -> LanguageModel:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rlhf.models.flash import flash_attention, has_flash
@@ -18,6 +18,8 @@ _PACKABLE = {"gpt2", "opt", "llama", "mistral", "qwen2", "qwen3"}
 """Plain causal attention, and nothing else that mixes positions. Each is tested against the general path."""
 _PAIRS_PER_CALL = 2400
 """A call of torch's attention costs about as much as this many masked pairs of a query and a key."""
+_LARGE_MASK = 2**20
+"""torch keeps an fp32 copy of a mask for each layer's backward pass."""
 
 
 def supports_packing(config: Any) -> bool:
@@ -100,10 +102,15 @@ class Packing:
 
     @cached_property
     def _masks(self) -> list[Tensor | None]:
-        """torch's own causal mask lines the queries up with the first keys, and these go with the last."""
+        """torch's own causal mask lines the queries up with the first keys, and these go with the last.
+
+        Where a mask would be large and the queries are most of the keys, `_attend` pads them instead.
+        """
         ones = partial(torch.ones, dtype=torch.bool, device=self._device)
         return [
-            ones(own, length).tril(length - own) if own < length else None
+            ones(own, length).tril(length - own)
+            if own < length and (own * length < _LARGE_MASK or 2 * own < length)
+            else None
             for own, length in zip(self._queries, self._keys, strict=True)
         ]
 
@@ -113,7 +120,9 @@ def _gathered(tensor: Tensor, columns: Tensor | None) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Causal, if there is no mask."""
+    """Causal, if there is no mask, with the queries at the last keys."""
+    if mask is None and (shared := key.shape[2] - query.shape[2]):
+        return _attend(pad(query, (0, 0, shared, 0)), key, value, None, scale)[:, shared:]
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and not key.is_cpu:  # a GPU's memory-efficient kernel cannot share key heads
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)

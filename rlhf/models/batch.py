@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from rlhf.engine.base import Placed
 from rlhf.models.attention import PACKED, Packing
+from rlhf.models.logits import Reader
 
-LOG_SOFTMAX_ELEMENTS = {True: 2**21, False: 2**26}
-"""Logits are read in chunks, of which a log-softmax makes fp32 copies: on a CPU, and on a GPU."""
 _KEYS_PER_TOKEN = 16
 """A token's activations take about as much memory as this many tokens' keys and values."""
 
@@ -33,7 +32,7 @@ class Span:
 class Repeats(NamedTuple):
     columns: Tensor
     """Each column that is read, once."""
-    places: Tensor
+    places: list[int]
     """For each output, its place among those."""
 
 
@@ -46,6 +45,8 @@ class Batch:
     first_column: int = 0
     repeats: Repeats | None = None
     """If packed spans read some of the same columns."""
+    read: Reader | None = None
+    """With one, a language model gives its figures, and holds only a block of the logits at a time."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def packed_batch(spans: Sequence[Span], device: torch.device) -> Batch:
     distinct = {column: place for place, column in enumerate(dict.fromkeys(read))}
     repeats = None
     if len(distinct) < len(read):
-        repeats = Repeats(ids.new_tensor(list(distinct)), ids.new_tensor([distinct[each] for each in read]))
+        repeats = Repeats(ids.new_tensor(list(distinct)), [distinct[each] for each in read])
     return Batch(inputs, torch.zeros_like(columns), columns, repeats=repeats)
 
 

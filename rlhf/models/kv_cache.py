@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlhf.config import Config
 from rlhf.models.flash import flash_attention, has_flash
 
 
@@ -18,16 +17,6 @@ def cached_per_token(model_config: Any) -> int:
     return int(
         2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", None) or heads) * head_width
     )
-
-
-def answers_at_once(config: Config, model_config: Any) -> int:
-    """For a probe on one rank, from 32 to 256. Cache and logits get 256 MB, or the room of the gradients."""
-    shape = model_config.get_text_config()
-    weights = shape.hidden_size * (12 * shape.num_hidden_layers * shape.hidden_size + shape.vocab_size)
-    has_gradients = not (config.actor.lora_rank or config.actor.zero_stage)
-    tokens = config.data.max_prompt_tokens // 2 + config.generation.max_answer_tokens
-    each = cached_per_token(model_config) * tokens + 6 * shape.vocab_size
-    return int(min(max(max(2**26, weights * has_gradients) // each, 32), 256))
 
 
 def left_padded_mask(lengths: Tensor, longest: int, new_tokens: int) -> Tensor:

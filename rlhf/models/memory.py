@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 from rlhf.config import Config
@@ -20,16 +19,20 @@ from rlhf.engine.base import BUCKET_ELEMENTS
 from rlhf.engine.plain import MICRO_BATCH_TOKENS
 from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
-from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span, packed_batch, packed_groups, padded_batch
+from rlhf.models.batch import Span, packed_batch, packed_groups, padded_batch
 from rlhf.models.critic import critic_start, exports_adapters
-from rlhf.models.kv_cache import answers_at_once, cached_per_token
+from rlhf.models.kv_cache import cached_per_token
 from rlhf.models.layers import recompute_layers
 from rlhf.models.lean import repacks
+from rlhf.models.logits import BLOCK_ELEMENTS, CHUNK_ELEMENTS, rows_in
 from rlhf.models.lora import add_adapters
+from rlhf.models.room import PREFILL_WIDTHS, answers_at_once
 
 GB = 1e9
 _PROBES_AT_ONCE = 4
 """An admission takes twice a probe's answers, each with a greedy one, and each is read after two prompts."""
+_CHUNK_COPIES = 4
+"""In fp32, that a draw makes of a chunk of logits."""
 
 logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # it logs each error that it raises
 
@@ -120,7 +123,6 @@ def estimate_memory(
     """For the worst step: every prompt is the longest, and every answer runs to the limit."""
     on_cpu, size, train = device_type == "cpu", dtype.itemsize, config.train
     answer = config.generation.max_answer_tokens
-    length = longest_prompt + answer
     budget = train.micro_batch_tokens or MICRO_BATCH_TOKENS[on_cpu]
     answers = -(-train.batch_size // (ranks * config.ppo.minibatches))
     learners = _learners(config)
@@ -164,8 +166,9 @@ def estimate_memory(
 
     held, visiting = _frozen_bytes(config, size, ranks)
     weights += held
-    decoding = _decoding_bytes(config, size, ranks, length, budget)
-    sampling = max(sampling, visiting) + max(decoding, _reading_bytes(config, size, on_cpu, budget))
+    decoding = _decoding_bytes(config, size, on_cpu, ranks, longest_prompt, budget)
+    reading = _reading_bytes(config, size, on_cpu, longest_prompt, budget)
+    sampling = max(sampling, visiting) + max(decoding, reading)
     peak = weights + optimizer + max(gradients + activations, lasting + sampling)
     parts = (part / GB for part in (peak, weights, optimizer, gradients, activations, sampling))
     return MemoryEstimate(*(*parts, *estimate_disk(config)[:2]))
@@ -211,28 +214,27 @@ def _frozen_bytes(config: Config, size: int, ranks: int) -> tuple[float, float]:
     )
 
 
-def _decoding_bytes(config: Config, size: int, ranks: int, length: int, budget: int) -> float:
-    """The KV cache, with a layer's work on the prompts or the copies that a draw makes of the logits."""
+def _decoding_bytes(config: Config, size: int, on_cpu: bool, ranks: int, prompt: int, budget: int) -> float:
+    """The KV cache, with a layer's work on the prompts or with the logits and a draw's copies of them."""
     whole = files.read_config(config.actor.model)
-    shape, generation = whole.get_text_config(), config.generation
-    probe = max(_PROBES_AT_ONCE * config.guards.probe_answers, config.eval.answers)
-    rows = max(config.train.batch_size / ranks, min(answers_at_once(config, whole), probe / ranks))
-    cache = rows * length * cached_per_token(whole) * size
-    prompts = rows * (length - generation.max_answer_tokens)
-    if config.train.fast_path and supports_packing(whole):
-        prompts = min(prompts, budget)
-    truncated = generation.top_k > 0 or generation.top_p < 1
-    kept = truncated * rows * generation.max_answer_tokens * shape.vocab_size / 8
-    return cache + kept + max(prompts * shape.hidden_size * 16 * size, rows * shape.vocab_size * 32)
+    shape, packs = whole.get_text_config(), _Model(config.actor.model).packs(config.train.fast_path)
+    asked = max(config.train.batch_size, _PROBES_AT_ONCE * config.guards.probe_answers, config.eval.answers)
+    rows = min(-(-asked // ranks), answers_at_once(config, whole, on_cpu, ranks, prompt, packs))
+    cache = rows * (prompt + config.generation.max_answer_tokens) * cached_per_token(whole) * size
+    prefilled = min(rows * prompt, max(prompt, budget)) if packs else rows * prompt
+    logits = rows * shape.vocab_size
+    drawing = size * logits + max(size * logits, 4 * _CHUNK_COPIES * min(logits, CHUNK_ELEMENTS[on_cpu]))
+    return cache + max(prefilled * shape.hidden_size * PREFILL_WIDTHS * size, drawing)
 
 
-def _reading_bytes(config: Config, size: int, on_cpu: bool, budget: int) -> int:
-    """The reference's logits for an admission's answers, and the copies that their entropy takes."""
-    positions = min(
-        budget, _PROBES_AT_ONCE * config.guards.probe_answers * config.generation.max_answer_tokens
-    )
-    logits = positions * files.read_config(config.actor.model).get_text_config().vocab_size
-    return int(size * logits + 3 * 4 * min(logits, LOG_SOFTMAX_ELEMENTS[on_cpu]))
+def _reading_bytes(config: Config, size: int, on_cpu: bool, prompt: int, budget: int) -> int:
+    """The reference's pass over an admission's answers: a layer's work, or a block of logits."""
+    shape = files.read_config(config.actor.model).get_text_config()
+    answer = config.generation.max_answer_tokens
+    positions = min(max(budget, answer), _PROBES_AT_ONCE * config.guards.probe_answers * answer)
+    logits = min(positions * shape.vocab_size, BLOCK_ELEMENTS[on_cpu])
+    in_layer = (prompt + positions) * shape.hidden_size * PREFILL_WIDTHS * size
+    return int(max(in_layer, size * logits + 3 * 4 * min(logits, CHUNK_ELEMENTS[on_cpu])))
 
 
 @dataclass(frozen=True)
@@ -269,17 +271,20 @@ def _trace(
         try:
             with _Tally(module, unseen) as tally:
                 with torch.autocast("cpu", dtype if autocast else None, enabled=autocast):
-                    output = _forward(module, model.has_logits, shape)
-                chunks = output.split(max(1, LOG_SOFTMAX_ELEMENTS[on_cpu] // output.shape[1]))
-                loss = torch.stack([checkpoint(_read, chunk, use_reentrant=False) for chunk in chunks]).sum()
-                del output, chunks
-                loss.backward()
+                    hidden = _forward(module, shape)
+                    head = module.get_output_embeddings() if model.has_logits else None
+                    output, of_hidden = _read(head, hidden, on_cpu) if head else (hidden.sum(), None)
+                del hidden
+                output.backward(of_hidden)
         except RuntimeError:
             # Routing to experts cannot run on fake tensors. Such a model gets what dense layers tend to take.
             text = module.config.get_text_config()
             layers = 2 if recompute else text.num_hidden_layers
-            logits = 3 * shape.read * text.vocab_size * model.has_logits
-            return shape.rows * (shape.length * layers * text.hidden_size * 40 + logits) * dtype.itemsize
+            logits = min(shape.rows * shape.read * text.vocab_size, BLOCK_ELEMENTS[on_cpu]) * model.has_logits
+            copies = 4 * _CHUNK_COPIES * min(logits, CHUNK_ELEMENTS[on_cpu])
+            return (
+                shape.rows * shape.length * layers * text.hidden_size * 40 + logits
+            ) * dtype.itemsize + copies
     return tally.peak - (0 if shape.accumulates else sum(weight.nbytes for weight in trained))
 
 
@@ -300,18 +305,27 @@ def _fill_with_fakes(module: nn.Module, trained_dtype: torch.dtype) -> list[nn.P
     return [weight for weight in fakes.values() if weight.requires_grad]
 
 
-def _forward(module: Any, has_logits: bool, shape: _Pass) -> Tensor:
+def _forward(module: Any, shape: _Pass) -> Tensor:
     cpu = torch.device("cpu")
     if module.config._attn_implementation == PACKED:  # its memory does not depend on where sequences end
         batch = packed_batch([Span([0] * shape.rows * shape.length, 0)], cpu)
     else:
         batch = padded_batch([Span([0] * shape.length, 0)] * shape.rows, cpu)
-    hidden = module.base_model(**batch.inputs).last_hidden_state.flatten(0, 1)[: shape.rows * shape.read]
-    return module.get_output_embeddings()(hidden) if has_logits else hidden.sum(1, keepdim=True)
+    return module.base_model(**batch.inputs).last_hidden_state.flatten(0, 1)[: shape.rows * shape.read]
 
 
-def _read(logits: Tensor) -> Tensor:
-    return logits.float().log_softmax(-1)[:, 0].sum()
+def _read(head: Any, hidden: Tensor, on_cpu: bool) -> tuple[Tensor, Tensor]:
+    """Takes the memory that `logits.Blocks` does, in fewer operations. Returns `hidden` and its gradient."""
+    vocabulary = len(head.weight)
+    size = rows_in(BLOCK_ELEMENTS, on_cpu, vocabulary)
+    for block in hidden.detach().split(size)[:2]:  # the second finds the head's gradient in its way
+        logits = head(block.requires_grad_())
+        # A log-softmax and two gradients, of which one takes the logits' place if there is but one chunk.
+        chunk = rows_in(CHUNK_ELEMENTS, on_cpu, vocabulary)
+        torch.empty((3 * chunk if len(hidden) > chunk else 2 * len(hidden)) * vocabulary)
+        logits.backward(logits.detach())
+        del logits
+    return hidden, torch.empty_like(hidden)
 
 
 class _Tally(TorchDispatchMode):

@@ -1,19 +1,20 @@
 """The one definition of the distribution over the next token, for sampling, actor and reference alike."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlhf.config.schema import GenerationConfig
+from rlhf.models.logits import CHUNK_ELEMENTS, rows_in
 from rlhf.rollout.floor import BLOCKED, Floor
 
 GREEDY = -1.0
 _SURE = 1 - 1e-6
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     tokens: Tensor  # [answers]
     logprobs: Tensor
     entropy: Tensor
@@ -29,11 +30,24 @@ class Distribution:
     settings: GenerationConfig
     floor: Floor
 
+    @property
+    def truncates(self) -> bool:
+        return self.settings.top_k > 0 or self.settings.top_p < 1
+
     def draw(self, logits: Tensor, levels: Tensor, uniforms: Tensor) -> Draw:
         """Sample by inverse CDF, so that an answer depends on its own random numbers alone.
 
         A row whose number is `GREEDY` takes its likeliest token.
         """
+        size = rows_in(CHUNK_ELEMENTS, logits.is_cpu, logits.shape[1])
+        if len(logits) <= size:
+            return self._draw(logits, levels, uniforms)
+        draws = map(self._draw, logits.split(size), levels.split(size), uniforms.split(size))
+        return Draw._make(
+            None if parts[0] is None else torch.cat(parts) for parts in zip(*draws, strict=True)
+        )
+
+    def _draw(self, logits: Tensor, levels: Tensor, uniforms: Tensor) -> Draw:
         logits = self._tempered(logits)
         end_probability = torch.zeros_like(uniforms)
         if self.floor.binds(levels):
@@ -84,7 +98,7 @@ class Distribution:
 
     def _truncation(self, logits: Tensor) -> Tensor | None:
         top_k, top_p = self.settings.top_k, self.settings.top_p
-        if not top_k and top_p == 1:
+        if not self.truncates:
             return None
         best, order = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
         probabilities = best.softmax(-1)

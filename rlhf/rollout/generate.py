@@ -14,6 +14,7 @@ from rlhf.models.decoders import Decoder, StaticDecoder, can_refill, decoder_for
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution
+from rlhf.rollout.kept import spool_for
 from rlhf.rollout.tape import Seed, Tape
 
 _TOKENS_BETWEEN_CHECKS = {True: 1, False: 8}
@@ -35,14 +36,17 @@ def generate(
 
     A greedy answer may go `run_on` tokens past the length limit.
     """
-    batches = max(1, math.ceil(len(prompts) / at_once))
+    # Ranks whose passes are collective decode as many batches, so one that runs out repeats an answer.
+    batches = model.in_step(max(1, math.ceil(len(prompts) / at_once)))
     rows, answers = math.ceil(len(prompts) / batches), []
+    limit = distribution.settings.max_answer_tokens + run_on
+    spool = spool_for(len(prompts), limit, vocabulary.size, model.device) if distribution.truncates else None
     for part in np.array_split(range(len(prompts)), 1 if can_refill(model) else batches):
-        own, size = [prompts[index] for index in part], min(rows, len(part))
-        tape = Tape([seeds[index] for index in part], size, distribution, vocabulary, run_on)
-        limit = distribution.settings.max_answer_tokens + run_on
+        indices = part.tolist() or [0]
+        own, size = [prompts[index] for index in indices], min(rows, len(indices))
+        tape = Tape([seeds[index] for index in indices], size, distribution, vocabulary, run_on, spool)
         _decode(model, decoder_for(model, [prompt.tokens for prompt in own], limit, size), tape, limit)
-        answers += tape.answers(own)
+        answers += tape.answers(own)[: len(part)]
     return answers
 
 
@@ -55,6 +59,7 @@ def _decode(model: Placed, decoder: Decoder, tape: Tape, limit: int) -> None:
     drawn = 1  # of the newest answers
     with torch.inference_mode() if decoder.is_lean else nullcontext():
         while drawn < limit or tape.waiting:
+            tape.make_room()
             if drawn % _TOKENS_BETWEEN_CHECKS[tape.running.is_cpu] == 0 or drawn == limit:
                 running = tape.running.tolist()
                 free = [row for row, runs in enumerate(running) if not runs]

@@ -14,9 +14,8 @@ from rlhf.engine.base import Placed
 from rlhf.engine.ranks import Ranks
 from rlhf.guards.reading import AnswerStats, Reading
 from rlhf.models import files
-from rlhf.models.batch import micro_batches
-from rlhf.models.kv_cache import answers_at_once
-from rlhf.rollout.answer import Answer, Replay, replay
+from rlhf.models.room import answers_at_once
+from rlhf.rollout.answer import Answer, Replay, replay_each
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
@@ -59,9 +58,7 @@ class Rollout:
 class Sampler:
     def __init__(self, config: Config, ranks: Ranks, vocabulary: Vocabulary, reference: Placed) -> None:
         self.ranks, self.vocabulary, self.reference = ranks, vocabulary, reference
-        self._seed = config.seed
-        rows = answers_at_once(config, reference.module.transformer.config)
-        self._at_once = max(self.whole_batch(config.train.batch_size) // ranks.size, rows)
+        self._config = config
         # Under top-k, top-p or greedy decoding a collapsed actor has no choice left, and so shows no KL.
         free = {"top_k": 0, "top_p": 1.0, "temperature": config.generation.temperature or 1.0}
         self.unaided = Distribution(config.generation.model_copy(update=free), Floor(vocabulary, 0))
@@ -137,7 +134,7 @@ class Sampler:
         return Reading(answer.prompt.text, answer.text, answer.stats, self.vocabulary.markers, answer.tokens)
 
     def _seeds(self, prompts: Sequence[Prompt], stream: Stream, start: int) -> list[Seed]:
-        return [(self._seed, int(stream), start + index) for index in range(len(prompts))]
+        return [(self._config.seed, int(stream), start + index) for index in range(len(prompts))]
 
     def _generate(
         self,
@@ -148,28 +145,19 @@ class Sampler:
         run_on: int = 0,
     ) -> list[Answer]:
         """This rank's share. Equal prompts share a batch, and so do those of like length."""
+        module, longest = model.module, max(len(prompt.tokens) for prompt in prompts)
+        shape, on_cpu = module.transformer.config, model.device.type == "cpu"
+        at_once = answers_at_once(self._config, shape, on_cpu, self.ranks.size, longest, module.packed)
         prompts, seeds = self.ranks.share(prompts), self.ranks.share(seeds)
         order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row].tokens), prompts[row].tokens))
         in_order = [prompts[row] for row in order], [seeds[row] for row in order]
         with model.inference(many_passes=True):
-            drawn = generate(model, *in_order, distribution, self.vocabulary, self._at_once, run_on)
+            drawn = generate(model, *in_order, distribution, self.vocabulary, at_once, run_on)
         answers = dict(zip(order, drawn, strict=True))
         return [answers[row] for row in range(len(prompts))]
 
     def replay_reference(self, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
-        replays: dict[int, Replay] = {}
-        with self.reference.inference():
-            for indices, batch in micro_batches(self.reference, [answer.span for answer in answers]):
-                logits = self.reference(batch)
-                if indices:
-                    group = [answers[index] for index in indices]
-                    whole = replay(logits, group, distribution, with_entropy=True)
-                    lengths = [len(answer.tokens) for answer in group]
-                    end_logits = whole.end_logits.split([len(answer.floored) for answer in group])
-                    entropy = [None] * len(group) if whole.entropy is None else whole.entropy.split(lengths)
-                    parts = map(Replay, whole.logprobs.split(lengths), end_logits, entropy)
-                    replays.update(zip(indices, parts, strict=True))
-        return [replays[index] for index in range(len(answers))]
+        return replay_each(self.reference, answers, distribution, with_entropy=True)
 
 
 def _with_reference_figures(

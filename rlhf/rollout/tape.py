@@ -12,6 +12,7 @@ from rlhf.guards.reading import AnswerStats
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
 from rlhf.rollout.distribution import GREEDY, Distribution, early_end
+from rlhf.rollout.kept import KeptTape, Spool
 from rlhf.rollout.stop_strings import StopWatcher
 
 Seed = tuple[int, ...] | None
@@ -34,6 +35,7 @@ class Tape:
         distribution: Distribution,
         vocabulary: Vocabulary,
         run_on: int = 0,
+        spool: Spool | None = None,
     ) -> None:
         count, limit, device = len(seeds), distribution.settings.max_answer_tokens, vocabulary.device
         self._distribution, self._vocabulary = distribution, vocabulary
@@ -50,7 +52,9 @@ class Tape:
         self.running = torch.ones_like(self._rows, dtype=torch.bool)
         self.counts = torch.zeros(6, count, width, dtype=torch.long, device=device)
         self.figures = torch.zeros(3, count, width, device=device)
-        self.kept: Tensor | None = None
+        self._kept = (
+            KeptTape(count, width, vocabulary.size, device, spool) if distribution.truncates else None
+        )
 
     def draw(self, logits: Tensor) -> None:
         rows, position, counter = self._rows, self._position, self._counter
@@ -62,13 +66,16 @@ class Tape:
         figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])
         self.counts[:, rows, position] = counts
         self.figures[:, rows, position] = torch.where(self.running, figures, 0.0)
-        if draw.kept is not None:
-            if self.kept is None:
-                self.kept = draw.kept.new_zeros(*self.counts.shape[1:], draw.kept.shape[1])
-            self.kept[rows, position] = draw.kept
+        if self._kept and draw.kept is not None:
+            self._kept.write(rows, position, draw.kept)
         self.tokens.copy_(draw.tokens)
         self._position += self.running
         self.running &= ~(ends | draw.entropy.isnan()) & (self._position < limits)
+
+    def make_room(self) -> None:
+        """Between any two draws. It may wait for the device, so it is no part of a graph."""
+        if self._kept:
+            self._kept.make_room(self.counts[0])
 
     def _count(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each answer's content with these tokens, and whether they end it."""
@@ -130,7 +137,7 @@ class Tape:
                     logprobs=logprobs[row, :length],
                     levels=self.counts[2, row, :length],
                     floored=[position for position in range(length) if levels[row][position]],
-                    kept=None if self.kept is None else self.kept[row, :length],
+                    kept=self._kept.of(row, length) if self._kept else None,
                 )
             )
         return answers

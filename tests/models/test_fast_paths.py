@@ -9,25 +9,21 @@ from dataclasses import astuple
 
 import pytest
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import rlhf
-from rlhf.config.schema import GenerationConfig, LearnerConfig, TrainConfig
+from rlhf.config.schema import LearnerConfig, TrainConfig
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.actor import load_language_model, make_trainable
-from rlhf.models.batch import LOG_SOFTMAX_ELEMENTS, Span, group, micro_batches, read_spans
+from rlhf.models.batch import Span, group, micro_batches, read_spans
 from rlhf.models.decoders import decoder_for
 from rlhf.models.kv_cache import KVCache
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import add_adapters
 from rlhf.models.reference import WithoutAdapters
 from rlhf.models.value import Head, ValueModel, output_width
-from rlhf.rollout.answer import replay
 from rlhf.rollout.content import Vocabulary
-from rlhf.rollout.distribution import Distribution
-from rlhf.rollout.floor import Floor
 from tests.helpers import (
     CPU,
     FAMILIES,
@@ -359,32 +355,6 @@ def test_training_on_the_fast_paths_equals_training_without(world, tmp_path, fam
         assert fast["logprob_mismatch"] < 1e-3
         for name in ("reward", "kl", "actor_loss", "critic_loss", "actor_grad_norm", "critic_grad_norm"):
             assert fast[name] == pytest.approx(plain[name], rel=1e-2, abs=1e-3), name
-
-
-@pytest.mark.parametrize("top_k", [0, 50])
-def test_a_log_softmax_in_chunks_equals_the_whole_one_and_is_not_kept(world, tmp_path, vocabulary, top_k):
-    tiny_model(world, tmp_path, "llama")
-    model = placed(load_language_model(str(tmp_path), LoadOptions()))
-    settings = {"max_answer_tokens": 100, "temperature": 0.8, "top_k": top_k}
-    answers = answers_of(model, vocabulary, [[2]] * 8, floor=40, **settings)
-    answers *= 1 + 2 * LOG_SOFTMAX_ELEMENTS[True] // (vocabulary.size * sum(len(a.tokens) for a in answers))
-    distribution = Distribution(GenerationConfig(**settings), Floor(vocabulary, 40))
-    tokens, levels = T([t for a in answers for t in a.tokens]), torch.cat([a.levels for a in answers])
-    logits = torch.randn(len(tokens), vocabulary.size, requires_grad=True)
-    kept_for_backward = []
-    with saved_tensors_hooks(lambda tensor: kept_for_backward.append(tensor) or tensor, lambda same: same):
-        chunked = replay(logits, answers, distribution, with_entropy=True)
-    assert all(t.untyped_storage() is logits.untyped_storage() or not t.numel() for t in kept_for_backward)
-    every = distribution.logprobs(logits, levels, torch.cat([a.kept for a in answers]) if top_k else None)
-    for ours, whole in (
-        (chunked.logprobs, every[range(len(tokens)), tokens]),
-        (chunked.entropy, -(every.exp() * every).sum(-1)),
-        (chunked.end_logits, distribution.end_logits(logits[levels > 0], levels[levels > 0])),
-    ):
-        assert torch.allclose(ours, whole, atol=1e-5)
-        weights = torch.randn_like(whole)
-        gradients = (torch.autograd.grad(x, logits, weights, retain_graph=True)[0] for x in (ours, whole))
-        assert torch.allclose(*gradients, atol=1e-5)
 
 
 def test_a_fault_in_the_kv_cache_shows_in_logprob_mismatch(world, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ import torch
 import rlhf
 from rlhf.config.schema import LearnerConfig
 from rlhf.engine.start import start_engine
+from rlhf.models.logits import BLOCK_ELEMENTS, CHUNK_ELEMENTS
 from tests.helpers import configure, function, ruin_a_weight, train_with
 
 ONE_UPDATE = (
@@ -100,6 +101,16 @@ def nan_on_rank_one(trainer, step):
         trainer.task.actor.module.transformer.lm_head.register_forward_hook(spoil)
 
 
+def in_blocks(config):
+    """The ranks have different numbers of blocks of logits, and of answers to decode in parts."""
+    with (
+        patch.dict(BLOCK_ELEMENTS, {True: 8000}),
+        patch.dict(CHUNK_ELEMENTS, {True: 3000}),
+        patch("rlhf.rollout.sampler.answers_at_once", return_value=2),
+    ):
+        return rlhf.train(config)
+
+
 def sharding_costs(config):
     """The collectives of one gather of 200 MB of weights, and the memory that a rank holds after it."""
     engine, world_group = start_engine(config)[0], torch.distributed.group.WORLD
@@ -173,6 +184,10 @@ def scenarios(world, out):
     yield (
         "general",
         lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(3, 1), "train.fast_path=false")),
+    )
+    yield (
+        "blocks",
+        lambda name: in_blocks(config(name, *ONE_UPDATE, *stages(3), "train.gather_for_rollout=false")),
     )
     yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
     yield "groups", lambda name: rlhf.train(config(name, *GROUPS, "actor.zero_stage=3"))

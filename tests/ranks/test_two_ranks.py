@@ -67,7 +67,7 @@ def assert_same_weights(first, second, tolerance, models=("actor", "critic", "ac
         assert weight_gap(first / model, second / model) <= tolerance, model
 
 
-@pytest.mark.parametrize("name", ["stage0", "stage1", "stage2", "stage3", "per_token", "general"])
+@pytest.mark.parametrize("name", ["stage0", "stage1", "stage2", "stage3", "per_token", "general", "blocks"])
 def test_one_update_gives_the_plain_engines_weights(world, out, plain, name):
     ours, theirs = rows(out / name, "samples"), rows(plain, "samples")
     assert [sample["answer"] for sample in ours] == [sample["answer"] for sample in theirs]

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from rlhf.config.schema import GenerationConfig
 from rlhf.models.actor import LanguageModel, end_token_ids, load_language_model
 from rlhf.models.loading import LoadOptions
-from rlhf.rollout.answer import replay
+from rlhf.rollout.answer import ReplayReader
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
@@ -79,7 +79,8 @@ def test_the_floor_blocks_a_stop_string_and_training_sees_the_same_distribution(
         assert not any(stop in spell(answer.tokens[:-1]) for stop in STOPS)
         assert sum(answer.text.count(piece) for piece in ("a", "cow", "Q", ":", "</")) >= 6 or is_closed
         logits = plain(torch.tensor([answer.span.tokens])).logits[0].detach()
-        again = replay(logits, [answer], distribution)
+        reader = ReplayReader([answer], distribution)
+        again = reader.replay(reader(logits, slice(0, len(logits))))
         assert torch.allclose(again.logprobs, answer.logprobs, atol=1e-5)
         wish_to_end = []
         for position in answer.floored:

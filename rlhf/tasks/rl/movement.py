@@ -8,8 +8,7 @@ from torch import Tensor
 from rlhf.algorithms.kl import approximate_kl
 from rlhf.engine.base import Placed
 from rlhf.engine.ranks import Ranks
-from rlhf.models.batch import micro_batches
-from rlhf.rollout.answer import Answer, replay
+from rlhf.rollout.answer import Answer, replay_each
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.sampler import Rollout
 
@@ -26,14 +25,7 @@ def answers_in(rollout: Rollout, rows: Container[int]) -> list[Answer]:
 
 def read_logprobs(actor: Placed, answers: Sequence[Answer], distribution: Distribution) -> list[Tensor]:
     """For each of this rank's answers. Collective."""
-    read: dict[int, Tensor] = {}
-    with actor.inference():
-        for indices, batch in micro_batches(actor, [answer.span for answer in answers]):
-            logits, group = actor(batch), [answers[index] for index in indices]
-            if group:
-                logprobs = replay(logits, group, distribution).logprobs
-                read.update(zip(indices, logprobs.split([len(a.tokens) for a in group]), strict=True))
-    return [read[index] for index in range(len(answers))]
+    return [seen.logprobs for seen in replay_each(actor, answers, distribution)]
 
 
 def kl_since(

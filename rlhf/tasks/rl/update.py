@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,7 +18,8 @@ from rlhf.loop.task import StepPlan
 from rlhf.loop.updates import Updates
 from rlhf.models import files
 from rlhf.models.batch import Span, micro_batches
-from rlhf.rollout.answer import replay
+from rlhf.models.logits import cross_entropy
+from rlhf.rollout.answer import replay_passes
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.sampler import Rollout
 from rlhf.tasks.rl.batches import flat_groups, teaches
@@ -104,14 +106,12 @@ class Updater:
         """This rank's sums, and its largest gap between a token's sampling and training log-probability."""
         actor, settings, tokens = self._actor, self._config.ppo, minibatch.tokens
         sums, mismatch = torch.zeros(3, device=actor.device), torch.zeros((), device=actor.device)
-        for indices, batch in micro_batches(actor, [item.answer.span for item in own]):
+        answers = [item.answer for item in own]
+        for indices, now in replay_passes(actor, answers, distribution, settings.entropy_bonus > 0):
             items = [own[index] for index in indices]
             if not items:
-                actor.backward(actor(batch).float().sum() * 0)
+                actor.backward(now.logprobs.sum() * 0)
                 continue
-            now = replay(
-                actor(batch), [item.answer for item in items], distribution, settings.entropy_bonus > 0
-            )
             loss, clipped = self._algorithm.policy_loss(items, now.logprobs, minibatch)
             if now.entropy is not None:
                 weights = weights_of(items, [len(item.answer.tokens) for item in items])
@@ -135,11 +135,8 @@ class Updater:
         own = [blocks[row] for row in self._ranks.share(minibatch)]
         total = torch.zeros((), device=actor.device)
         for indices, batch in micro_batches(actor, [Span(block[:-1], 0) for block in own]):
-            targets = torch.tensor(
-                [t for index in indices for t in own[index][1:]] or [0], device=actor.device
-            )
-            loss = torch.nn.functional.cross_entropy(actor(batch).float(), targets, reduction="sum")
-            loss = loss * bool(indices) / tokens
+            read = cross_entropy([target for index in indices for target in own[index][1:]], actor.device)
+            loss = actor(replace(batch, read=read)).sum() / tokens
             actor.backward(self._config.pretrain.coefficient * loss)
             total += loss.detach()
         return total

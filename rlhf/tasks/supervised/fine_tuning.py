@@ -1,8 +1,8 @@
 """`rlhf sft`: the loss of predicting each answer and its end token."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from random import Random
 from typing import Any
@@ -25,8 +25,9 @@ from rlhf.guards.limits import Verdict
 from rlhf.loop.task import Evaluation
 from rlhf.models import files
 from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
-from rlhf.models.batch import Span, SpanModel
+from rlhf.models.batch import Batch, Span, SpanModel
 from rlhf.models.loading import LoadOptions
+from rlhf.models.logits import cross_entropy
 from rlhf.rollout.content import Vocabulary
 from rlhf.tasks.supervised.base import Example, SupervisedTask
 
@@ -83,10 +84,16 @@ class FineTuning(SupervisedTask[Predictions]):
         spans = [Span(each.tokens, len(each.tokens) - len(each.targets)) for each in found]
         return Predictions(spans, len(targets) - targets.count(IGNORED), targets)
 
+    def passes(self, examples: Sequence[Predictions]) -> Iterator[tuple[list[int], Batch]]:
+        """The output of each is the loss of every token."""
+        for indices, batch in super().passes(examples):
+            targets = [target for index in indices for target in examples[index].targets]
+            yield indices, replace(batch, read=cross_entropy(targets, self.engine.device))
+
     def figures(self, output: Tensor, examples: Sequence[Predictions]) -> Tensor:
         """The loss; the probability of the end tokens; and their number."""
         targets = torch.tensor([target for each in examples for target in each.targets], device=output.device)
-        losses = torch.nn.functional.cross_entropy(output.float(), targets, reduction="none")
+        losses = output[:, 0]
         is_end = torch.isin(targets, targets.new_tensor(list(self._demonstrator.end_ids))).float()
         by_token = torch.stack([losses, (-losses.detach()).exp() * is_end, is_end], dim=1)
         return torch.stack([own.sum(0) for own in by_token.split([len(each.targets) for each in examples])])
