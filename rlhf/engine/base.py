@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ WEIGHT = "weight"
 """The field of a trainable tensor that holds its fp32 value; the optimizer names the others."""
 BUCKET_ELEMENTS = 50_000_000
 """Ranks gather and reduce this many weights at a time."""
+LIVE_ELEMENTS = 1_000_000_000
+"""ZeRO-3 fetches ahead, and keeps what the backward pass needs first, until this many weights are whole."""
 
 
 class Placed(Protocol):
@@ -85,6 +87,19 @@ class Learner(Placed, Protocol):
         ...
 
 
+@runtime_checkable
+class Sharded(Protocol):
+    """A learner whose ranks each hold one of equal runs of every flattened tensor, in their order."""
+
+    def read_shard(self, name: str, field: str) -> Tensor:
+        """This rank's run, without padding. Collective."""
+        ...
+
+    def write_shard(self, name: str, field: str, values: Tensor) -> None:
+        """Collective."""
+        ...
+
+
 class Engine(Protocol):
     ranks: Ranks
     device: torch.device
@@ -96,3 +111,7 @@ class Engine(Protocol):
     ) -> Learner: ...
 
     def frozen(self, module: nn.Module, *, shard: bool, offload: bool) -> Placed: ...
+
+    def close(self) -> None:
+        """Lets go of every model that was placed. None may be used afterwards. Not collective."""
+        ...

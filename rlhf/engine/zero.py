@@ -1,8 +1,9 @@
 """DeepSpeed, for several ranks. Imported only under its launcher."""
 
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig
-from rlhf.engine.base import BUCKET_ELEMENTS, WEIGHT, Learner, Placed
+from rlhf.engine.base import BUCKET_ELEMENTS, LIVE_ELEMENTS, WEIGHT, Learner, Placed
 from rlhf.engine.cpu.heap import return_freed_memory
 from rlhf.engine.gathering import buckets, fits_when_gathered, gathered, whole
 from rlhf.engine.optimizer import AdamW, Update
@@ -22,8 +23,16 @@ from rlhf.engine.plain import PlainEngine, PlainLearner, magnitudes
 
 @dataclass
 class DeepSpeedEngine(PlainEngine):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cleanup = ExitStack()
+        """DeepSpeed's hooks, and ours on tensors, hold their models where Python's collector cannot see."""
+
+    def close(self) -> None:
+        self.cleanup.close()
+
     def learner(self, module: nn.Module, settings: LearnerConfig, ema_decay: float | None = None) -> Learner:
-        kind = ZeroLearner if settings.zero_stage else ReplicatedLearner
+        kind = (ReplicatedLearner, ZeroLearner, ZeroLearner, ShardedLearner)[settings.zero_stage]
         return kind(self, module, settings, ema_decay)
 
     def frozen(self, module: nn.Module, *, shard: bool, offload: bool) -> Placed:
@@ -40,9 +49,13 @@ class DeepSpeedEngine(PlainEngine):
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
             "stage3_param_persistence_threshold": 10_000,
-            "stage3_max_live_parameters": BUCKET_ELEMENTS,
+            "stage3_max_live_parameters": LIVE_ELEMENTS,
+            "stage3_max_reuse_distance": LIVE_ELEMENTS,
             "memory_efficient_linear": True,  # else autograd holds every gathered weight until backward
         }
+        # Ranks choose different experts, but must gather the same weights, so a block is gathered whole.
+        blocks = [name for name, part in module.named_modules() if hasattr(part, "experts")]
+        zero["leaf_module"] = {"names": blocks}
         if offload:
             zero[offload] = {"device": "cpu", "pin_memory": self.device.type != "cpu"}
         config = {
@@ -58,22 +71,34 @@ class DeepSpeedEngine(PlainEngine):
             "fp16": {"enabled": bool(stage) and self.dtype == torch.float16, "loss_scale": 1},
             "bf16": {"enabled": bool(stage) and self.dtype == torch.bfloat16},
         }
-        if stage:
-            for weight in module.parameters():
-                weight.data = weight.data.to(self.dtype)
         if stage in (1, 2):
+            for weight in module.parameters():
+                dtype = self.dtype if weight.is_floating_point() else None  # else it is packed in 4 bits
+                weight.data = weight.data.to(self.device, dtype)
             self.frozen_weights.share(module)
         if stage == 3:
-            for buffer in module.buffers():  # DeepSpeed moves only the parameters of a sharded model
-                buffer.data = buffer.data.to(self.device)
-            # Shards tensor by tensor from host memory, so the device never holds the whole model.
-            deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=self.dtype)
+            self._shard(module, config)
         # DeepSpeed refuses one that is not LOCAL_RANK, as when mpirun starts torchrun or hides other cards.
         os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
         wrapped = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        self.cleanup.callback(wrapped.destroy)
         module.eval()
         return_freed_memory()
         return wrapped
+
+    def _shard(self, module: nn.Module, config: dict[str, Any]) -> None:
+        """Converts and shards one tensor at a time, so neither host nor device holds a copy of the model."""
+        for buffer in module.buffers():  # DeepSpeed moves only the parameters of a sharded model
+            buffer.data = buffer.data.to(self.device)
+        first: Any = None
+        for weight in module.parameters():
+            # DeepSpeed broadcasts into it, which would turn a file's shared pages into this rank's own.
+            weight.data = weight.data.to(self.device, self.dtype, copy=True)
+            if first is None:
+                first = weight
+                deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=config, dtype=self.dtype)
+            else:
+                first.convert_to_zero_parameters([weight])
 
 
 class ReplicatedLearner(PlainLearner):
@@ -82,6 +107,9 @@ class ReplicatedLearner(PlainLearner):
     def __init__(
         self, engine: DeepSpeedEngine, module: nn.Module, settings: LearnerConfig, ema_decay: float | None
     ) -> None:
+        for weight in module.parameters():
+            if weight.requires_grad:  # widened on the device, and not first in host memory
+                weight.data = weight.data.to(engine.device)
         super().__init__(engine, module, settings, ema_decay)
         self._deepspeed = engine.start(module, 0, self._optimizer)
 
@@ -109,7 +137,7 @@ class ZeroModel:
         self._stage = stage
         self._bytes = sum(weight.numel() for weight in module.parameters()) * engine.dtype.itemsize
         self._deepspeed = engine.start(module, stage, optimizer, offload)
-        self._whole = False
+        self._whole = self._has_warned = False
 
     @property
     def can_replay(self) -> bool:
@@ -139,7 +167,18 @@ class ZeroModel:
         wanted = self.engine.settings.gather_for_rollout
         if wanted is not None:
             return wanted
-        return not self.engine.ranks.most(int(not fits_when_gathered(self._bytes, self.device)), self.device)
+        ranks = self.engine.ranks
+        fits = not ranks.most(int(not fits_when_gathered(self._bytes, self.device)), self.device)
+        if not fits and ranks.is_main and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("rlhf").warning(
+                "Sampling will be many times slower: every layer is gathered from all ranks for every token. "
+                "Gathering the model once takes %.1f GB on each rank, and less than twice that is free. If "
+                "it fits beside the KV cache, set train.gather_for_rollout=true. More ranks, "
+                "offload_optimizer and LoRA each free memory.",
+                self._bytes / 1e9,
+            )
+        return fits
 
     def _release(self) -> None:
         """Drop what ZeRO-3 has prefetched for a pass that is not coming."""
@@ -159,16 +198,16 @@ class ZeroLearner(ZeroModel):
         self.fields = (WEIGHT, *self._optimizer.fields)
         self.updates = 0
         offload = "offload_optimizer" if settings.offload_optimizer else None
-        rounds = engine.dtype != torch.float32
-        exact = {name: weight.data for name, weight in self._weights.items() if rounds}
+        exact = {n: w.data for n, w in self._weights.items() if engine.dtype not in (w.dtype, torch.float32)}
         super().__init__(engine, module, settings.zero_stage, self._optimizer, offload)
         # DeepSpeed makes its master copy from the 16-bit weights. The EMA starts from that copy, below.
         for name in list(exact):
-            self.write(name, WEIGHT, engine.ranks.broadcast(exact.pop(name).to(self.device, torch.float32)))
+            weight = exact.pop(name).to(self.device, torch.float32, copy=True)
+            self.write(name, WEIGHT, engine.ranks.broadcast(weight))
         # ZeRO scatters gradients as they appear, so they are measured on their way there.
         self._peaks = torch.zeros(len(self._weights), device=self.device)
         for index, weight in enumerate(self._weights.values()):
-            weight.register_hook(partial(self._note_peak, index))
+            engine.cleanup.callback(weight.register_hook(partial(self._note_peak, index)).remove)
         self._has_state = False
         if settings.zero_stage < 3:
             # These stages map the state of every group as soon as the first one has stepped.
@@ -207,14 +246,11 @@ class ZeroLearner(ZeroModel):
 
     def write(self, name: str, field: str, value: Tensor) -> None:
         weight, value = self._weights[name], value.to(self.device)
-        if field != WEIGHT:
-            self._create_state()
-        if self._stage == 3:
-            self._write_shard(weight, field, value)
-        elif field == WEIGHT:
+        if field == WEIGHT:
             fragments.safe_set_full_fp32_param(weight, value)
             weight.data.copy_(value)
         else:
+            self._create_state()
             fragments.safe_set_full_optimizer_state(weight, value, field)
 
     def frozen_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -225,23 +261,8 @@ class ZeroLearner(ZeroModel):
                 wholes = [(names[weight], weight.data) for weight in bucket]
             yield from wholes
 
-    def _write_shard(self, weight: Any, field: str, value: Tensor) -> None:
-        """DeepSpeed's own setter fails on a tensor that does not divide evenly among the ranks."""
-        ranks = self.engine.ranks
-        padded = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks.size))
-        shard = padded.view(ranks.size, -1)[ranks.rank]
-        if field == WEIGHT:
-            self._release()
-            fragments.safe_set_local_fp32_param(weight, shard)
-            weight.ds_tensor.data.copy_(shard)
-        else:
-            fragments.safe_set_local_optimizer_state(weight, shard, field)
-
     def _own_part(self, weight: Any) -> Tensor:
-        """Under ZeRO-3, this rank's shard without its padding."""
-        if self._stage < 3:
-            return weight
-        return weight.ds_tensor[: max(0, weight.ds_numel - self.engine.ranks.rank * len(weight.ds_tensor))]
+        return weight
 
     def _note_peak(self, index: int, gradient: Tensor) -> None:
         self._peaks[index] += magnitudes([gradient])[0]
@@ -257,3 +278,36 @@ class ZeroLearner(ZeroModel):
         if not self._has_state:
             self.backward(self(self.module.batch([])).float().sum() * 0)
             self.discard()
+
+
+class ShardedLearner(ZeroLearner):
+    """Stage 3, where each rank holds an equal run of every tensor, padded at the end."""
+
+    def write(self, name: str, field: str, value: Tensor) -> None:
+        """DeepSpeed's own setter fails on a tensor that does not divide evenly among the ranks."""
+        length = -(-value.numel() // self.engine.ranks.size)
+        self.write_shard(name, field, value.flatten()[self.engine.ranks.rank * length :][:length])
+
+    def read_shard(self, name: str, field: str) -> Tensor:
+        weight = self._weights[name]
+        if field == WEIGHT:
+            shard = fragments.safe_get_local_fp32_param(weight)
+        else:
+            self._create_state()
+            shard = fragments.safe_get_local_optimizer_state(weight, field)
+        return shard.detach()[: len(self._own_part(weight))]
+
+    def write_shard(self, name: str, field: str, values: Tensor) -> None:
+        weight: Any = self._weights[name]
+        shard = nn.functional.pad(values.to(self.device), (0, len(weight.ds_tensor) - len(values)))
+        if field == WEIGHT:
+            self._release()
+            fragments.safe_set_local_fp32_param(weight, shard)
+            weight.ds_tensor.data.copy_(shard)
+        else:
+            self._create_state()
+            fragments.safe_set_local_optimizer_state(weight, shard, field)
+
+    def _own_part(self, weight: Any) -> Tensor:
+        """This rank's shard without its padding."""
+        return weight.ds_tensor[: max(0, weight.ds_numel - self.engine.ranks.rank * len(weight.ds_tensor))]

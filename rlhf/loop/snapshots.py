@@ -22,21 +22,23 @@ from rlhf.judge.judge import Look
 from rlhf.loop.task import Task
 from rlhf.reports.outcome import weights_of_step
 from rlhf.runs.checkpoints import Checkpoints
+from rlhf.runs.pieces import StoredTensors
 from rlhf.runs.spooled import SpooledWeights
 
 Weights = Mapping[str, Tensor]
-"""Empty on every rank but the main one."""
+"""This rank's share of each trainable tensor."""
 
 _SHARES_OF_THE_WAY = (0.75, 0.5, 0.3, 0.15)
 """Greedy answers come right and go wrong again along the way, so halving it would miss the best point."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Snapshot:
     """Two are the same only if they are one object. A step says how far along it is, not which it is."""
 
     step: int
     weights: Weights
+    """Empty while nothing could use them: with the guards off, a run never goes back."""
     blend: str = ""
     """Which weights these are, if they lie between two steps'."""
 
@@ -71,7 +73,8 @@ class Snapshots:
         self._task, self._checkpoints, self._folder, self._note = task, checkpoints, folder, note
         self._lead, self._actor = next(iter(task.learners.items()))
         self._refusals, self._seconds_a_verdict = refusals, 0.0
-        self.start = self.take(0)
+        self._shares, self._may_go_back = checkpoints.shares, task.config.guards.enabled
+        self.start = self.take(0) if self._may_go_back else Snapshot(0, {})
         self.latest: Snapshot | None = None
         """The last that was found sound."""
         self.best: Scored | None = None
@@ -81,11 +84,17 @@ class Snapshots:
         """Their steps, oldest first. They also hold the critic and the optimizers."""
 
     def take(self, step: int, field: str = WEIGHT, blend: str = "") -> Snapshot:
-        return Snapshot(step, self._spooled(partial(self._actor.read, field=field)), blend)
+        return Snapshot(step, self._spooled(partial(self._shares.read, self._actor, field=field)), blend)
 
     def of_present(self, step: int) -> Snapshot:
-        self.present = self.present or self.take(step)
+        self.present = self.present or Snapshot(step, {})
+        self.present.weights = self.present.weights or self.take(step).weights
         return self.present
+
+    def mark_as_sound(self, step: int) -> None:
+        """The present weights."""
+        self.present = self.of_present(step) if self._may_go_back else self.present or Snapshot(step, {})
+        self.latest = self.present
 
     def place(self, snapshot: Snapshot) -> None:
         self._write(snapshot)
@@ -99,8 +108,9 @@ class Snapshots:
         return verdict
 
     def offer_as_best(self, scored: Scored) -> None:
+        """Its snapshot is the present one."""
         if scored.score > (self.best.score if self.best else -math.inf):
-            self.best = scored
+            self.best = scored._replace(snapshot=self.of_present(scored.snapshot.step))
 
     def go_back(self, step: int, weights_step: int) -> Snapshot:
         """As far toward the latest sound weights as it takes. The actor is left there."""
@@ -139,6 +149,8 @@ class Snapshots:
         """If it scores higher and is not the present one. The actor may be left there."""
         if not self.best or self.best.snapshot is self.present or not self.best.score > to_beat:
             return None
+        if not self.best.snapshot.weights:
+            return None
         self.place(self.best.snapshot)
         verdict = self.verdict(step, "admit")
         return None if self._refusals(verdict) else Admitted(self.best.snapshot, verdict)
@@ -153,6 +165,9 @@ class Snapshots:
         }
         fields, tensors = {self.present: WEIGHT, self.start: None}, {}
         for name, snapshot in (("latest", self.latest), ("best", self.best and self.best.snapshot)):
+            if snapshot and snapshot not in fields and not snapshot.weights:
+                state[name] = self._last_sound_checkpoint()
+                continue
             if snapshot and fields.setdefault(snapshot, name) == name:
                 tensors[name] = snapshot.weights
             place = {"checkpoint": None, "field": fields.get(snapshot)}
@@ -168,17 +183,28 @@ class Snapshots:
                 return self.start
             place = stored["checkpoint"] or step, stored["field"]
             if place not in known:
-                weights = self._checkpoints.tensors(place[0], self._lead, place[1])
+                tensors = self._checkpoints.tensors(place[0], self._lead, place[1])
                 known[place] = None
-                if weights is not None:
-                    known[place] = Snapshot(stored["step"], self._spooled(weights.get), stored["blend"])
+                if tensors is not None:
+                    weights = self._spooled(partial(self._share_of, tensors))
+                    known[place] = Snapshot(stored["step"], weights, stored["blend"])
             return known[place]
 
-        self.latest = state["latest"] and (restored(state["latest"]) or self.start)
+        if (latest := state["latest"]) and self._may_go_back:
+            self.latest = restored(latest) or self.start
+        elif latest:
+            self.latest = Snapshot(latest["step"], {}) if latest["field"] else self.start
         is_comparable = state["scored_by"] in ("", _scored_by(self._task.config))
         if state["best"] and is_comparable and (best := restored(state["best"])):
             self.best = Scored(best, state["best_score"], state["best_gain"])
         self.present, self.sound_checkpoints = known.get((step, WEIGHT)), state["sound_checkpoints"]
+
+    def _last_sound_checkpoint(self) -> dict[str, Any] | None:
+        """Stands in for sound weights that were not kept, in case a resume turns the guards on."""
+        if not self.sound_checkpoints:
+            return None
+        step = self.sound_checkpoints[-1]
+        return {"step": step, "blend": "", "checkpoint": step or None, "field": WEIGHT if step else None}
 
     def _search(self, near: Snapshot, far: Snapshot, step: int, confirming: Look) -> Admitted | None:
         """The accepted point nearest to `far` on the line between the two (after Ramé et al., 2024, WARP)."""
@@ -202,17 +228,22 @@ class Snapshots:
 
     def _write(self, near: Snapshot, far: Snapshot | None = None, share: float = 0.0) -> None:
         self.present = None
-        for name, shape in self._actor.shapes.items():
-            tensor = (near.weights[name] if near.weights else torch.empty(shape)).to(self._actor.device)
-            if far and far.weights:
+        for name in self._actor.shapes:
+            tensor = near.weights[name].to(self._actor.device)
+            if far:
                 tensor = tensor.lerp(far.weights[name].to(tensor.device), share)
-            self._actor.write(name, WEIGHT, self._task.engine.ranks.broadcast(tensor))
+            self._shares.write(self._actor, name, WEIGHT, tensor)
 
-    def _spooled(self, read: Callable[[str], Any]) -> Weights:
-        """`read` is called on every rank, and has to give the tensor on the main one."""
+    def _share_of(self, tensors: StoredTensors, name: str) -> Tensor:
+        shares, shape = self._shares, self._actor.shapes[name]
+        return (
+            shares.shaped(tensors.part(name, shares.span(shape)), shape) if shares.writes else torch.empty(0)
+        )
+
+    def _spooled(self, read: Callable[[str], Tensor]) -> Weights:
         weights = SpooledWeights(self._folder)
         for name in self._actor.shapes:
-            self._task.engine.ranks.on_main(partial(weights.put, name, read(name)))
+            self._task.engine.ranks.together(partial(weights.put, name, read(name)))
         return weights
 
 

@@ -141,7 +141,7 @@ class Supervisor:
         if worst and response == "rollback":
             events.append(self._roll_back(worst, verdict.condition == "damaged"))
         if response == "snapshot":
-            self.snapshots.latest = self.snapshots.of_present(self.progress.weights_step)
+            self.snapshots.mark_as_sound(self.progress.weights_step)
             self.is_sound = self.monitor.critic_is_sane
         # After trouble the reward may fall, so the best state has to be known among more of them.
         is_troubled = self.state.is_holding_back and response in ("snapshot", "rollback")

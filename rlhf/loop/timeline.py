@@ -69,13 +69,12 @@ class Timeline:
         state = {"origin": origin, "log_sizes": self._recorder.log_sizes()}
         state |= {name: part.state_dict() for name, part in self._states.items()}
         state["snapshots"], earlier_weights = snapshots.stored()
-        self.checkpoints.save(progress.step, learners, state, earlier_weights)
-        self.saved_step = progress.step
         protected = [
             *snapshots.sound_checkpoints[-1:],
             snapshots.best.snapshot.step if snapshots.best else None,
         ]
-        self.checkpoints.prune(progress.step, self._settings.keep, protected)
+        self.checkpoints.save(progress.step, learners, state, earlier_weights, self._settings.keep, protected)
+        self.saved_step = progress.step
         seconds = time.monotonic() - start
         self._seconds_saving += seconds
         self._seconds_a_save = seconds if progress.applied_steps else 3 * seconds  # no optimizer yet

@@ -42,6 +42,9 @@ class Trainer:
         """Train until done or interrupted. If a guard stops the run, returns its event."""
         while not (self._stop or self.is_done or interrupted()):
             step = self._take_step()
+            if self.progress.step == 1:  # a folder with a logged step and no checkpoint cannot be resumed
+                self.timeline.checkpoints.wait()
+            self.timeline.checkpoints.publish_if_synced()
             events = self.supervisor.review(step)
             self.recorder.step(step.row, step.samples)
             self._record(events)

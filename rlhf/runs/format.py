@@ -9,7 +9,7 @@ from typing import Any, NotRequired
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic takes typing's only from Python 3.12
 
-VERSION = 5
+VERSION = 6
 COMPUTE_TYPE = "computed in"
 """An optional key of a state's `origin`. Without it, a run on a CPU under `train.dtype: auto` was in fp32."""
 DEFAULTS = "defaults"
@@ -164,7 +164,9 @@ class State(TypedDict):
 
 class Content(TypedDict):
     shards: dict[str, int]
-    """The CRC-32 of each file."""
+    """The CRC-32 of each file. In this order, a tensor's pieces make up the whole of it, flattened."""
+    shapes: dict[str, dict[str, list[int]]]
+    """By model and tensor. A tensor that is not listed lies in one file, in its own shape."""
     updates: dict[str, int]
     state: State
 
@@ -195,6 +197,8 @@ def migrated(content: dict[str, Any], version: int) -> dict[str, Any]:
             "answers": max(1, state["progress"]["position"]),
             "has_taught": True,
         }
+    if version <= 5:
+        content["shapes"] = {}
     return content
 
 

@@ -27,7 +27,8 @@ class SpooledWeights(Mapping[str, Tensor]):
 
     def put(self, name: str, tensor: Tensor) -> None:
         with writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            if tensor.numel():  # a rank that does not see the folder has nothing to put there
+                self._folder.mkdir(parents=True, exist_ok=True)
             self._places[name] = self._file.seek(0, os.SEEK_END), tensor.shape
             self._file.write(tensor.cpu().contiguous().numpy().data)
             self._file.flush()

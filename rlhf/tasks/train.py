@@ -11,6 +11,7 @@ from pathlib import Path
 from rlhf.config import Config
 from rlhf.config.paths import anchored
 from rlhf.engine.base import Engine
+from rlhf.engine.cpu.heap import return_freed_memory
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.start import start_engine
 from rlhf.loop.observer import Observer
@@ -43,7 +44,9 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
                 config, engine = reached, start_engine(reached)[0]
             return run_to_the_end(assemble(config, engine, observer, folder, resume))
     finally:
+        engine.close()
         gc.collect()  # hooks tie the models into cycles, and the caller's next run needs their memory
+        return_freed_memory()
 
 
 def _run_stage(config: Config, resume: bool, observer: Observer) -> Result:
@@ -70,6 +73,11 @@ def claimed(config: Config, resume: bool, ranks: Ranks) -> Iterator[tuple[Config
 def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, resume: bool) -> Trainer:
     """A trainer that is ready for its next step."""
     checkpoints = Checkpoints(folder, engine.ranks)
+    if (writers := len(checkpoints.shares.writers)) < engine.ranks.size:
+        observer.note(
+            f"Only {writers} of the {engine.ranks.size} ranks can write to {folder}, so checkpoints and "
+            "snapshots go through those. On a disk that every node sees, each rank would write its own share."
+        )
     step = checkpoints.newest_whole(observer.note) if resume else None
     checkpoint = None if step is None else (step, checkpoints.state(step))
     stored = checkpoint[1]["origin"] if checkpoint else {}

@@ -2,11 +2,13 @@
 
 import gc
 import json
+import logging
 import os
 import signal
 import sys
 import threading
 import time
+from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -18,6 +20,7 @@ import rlhf
 from rlhf.config.schema import LearnerConfig
 from rlhf.engine.start import start_engine
 from rlhf.models.logits import BLOCK_ELEMENTS, CHUNK_ELEMENTS
+from rlhf.runs import checkpoints
 from tests.helpers import configure, function, ruin_a_weight, train_with
 
 ONE_UPDATE = (
@@ -125,6 +128,72 @@ def sharding_costs(config):
     return SimpleNamespace(status={"collectives": collectives, "megabytes": held / 2**20})
 
 
+def prefetching(config):
+    """Whether the next layer is on its way while one runs that is larger than a bucket."""
+    layers = torch.nn.Sequential(torch.nn.Embedding(51_000, 1000), torch.nn.Linear(1000, 1000))
+    engine, seen = start_engine(config)[0], []
+    model = engine.frozen(layers, shard=True, offload=False)
+    layers[0].register_forward_pre_hook(lambda *_: seen.append(layers[1].weight.ds_status.name))
+    with model.inference():
+        for _ in range(2):  # the first pass is traced
+            model(torch.tensor([0]))
+    engine.close()
+    return SimpleNamespace(status=seen)
+
+
+def short_of_memory(config):
+    """What is logged over two rollouts of a model that does not fit twice in the free memory."""
+    model = start_engine(config)[0].frozen(torch.nn.Linear(8, 8), shard=True, offload=False)
+    with (
+        patch.object(psutil, "virtual_memory", lambda: SimpleNamespace(available=100)),
+        patch.object(logging.getLogger("rlhf"), "warning") as warning,
+    ):
+        for _ in range(2):
+            with model.inference(many_passes=True):
+                pass
+    return SimpleNamespace(status=[call.args[0] for call in warning.call_args_list])
+
+
+def live_tensors():
+    gc.collect()
+    return SimpleNamespace(status=sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects()))
+
+
+def without_a_shared_disk(world, out):
+    """Each rank works in a folder of its own, so one relative path names two places."""
+    (node := out / f"node{os.environ['RANK']}").mkdir()
+    with chdir(node):
+        rlhf.train(configure(world, Path("run"), *SMALL, *KILLED, "train.steps=3"))
+        return rlhf.train(configure(world, Path("run"), *SMALL, *KILLED), resume=True)
+
+
+def in_the_background(config):
+    """The checkpoints that are there after each step, when rank 1's disk takes until step 3 over step 1's."""
+    released, seen, sync = threading.Event(), [], checkpoints._synced_checksum
+    folder = Path(config.output_dir, "checkpoints")
+
+    def slow_disk(path):
+        assert "step-000001" not in str(path) or os.environ["RANK"] == "0" or released.wait(60)
+        return sync(path)
+
+    def before_step(trainer, step):
+        if step == 2:
+            trainer.timeline.save()
+        if step == 3:
+            seen.append((folder / "step-000001").exists())
+            trainer.task.engine.ranks.gather(None)
+            released.set()
+        if step >= 3:
+            trainer.timeline.checkpoints._writer.submit(int).result()  # the thread has nothing left to do
+            trainer.task.engine.ranks.gather(None)
+        if step == 4:
+            seen.append((folder / "step-000001").exists())
+
+    with patch.multiple(checkpoints, _BACKGROUND_BYTES=0, _synced_checksum=slow_disk):
+        train_with(config, before_step)
+    return SimpleNamespace(status=seen)
+
+
 def device_waits(config):
     """Those of a pass without gradients, after a few updates."""
     import deepspeed
@@ -175,8 +244,12 @@ def scenarios(world, out):
     yield "costs", lambda name: sharding_costs(config(name, "train.gather_for_rollout=true"))
     yield "waits", lambda name: device_waits(config(name))
     yield "inside_mpirun", lambda name: inside_mpirun(config(name))
+    yield "prefetching", lambda name: prefetching(config(name))
+    yield "short_of_memory", lambda name: short_of_memory(config(name))
+    yield "tensors_before", lambda name: live_tensors()
     for stage in range(4):
         yield f"stage{stage}", lambda name, s=stage: rlhf.train(config(name, *ONE_UPDATE, *stages(s)))
+    yield "tensors_after", lambda name: live_tensors()
     yield (
         "per_token",
         lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(3), "train.gather_for_rollout=false")),
@@ -229,6 +302,8 @@ def scenarios(world, out):
     yield "moved", lambda name: rlhf.train(config(name, *stages(3, 2), "train.steps=4"), resume=True)
     yield "spared", lambda name: rlhf.train(config(name, *KILLED))
     yield "killed", lambda name: rlhf.train(config(name, *KILLED), resume=True)
+    yield "unshared", lambda name: without_a_shared_disk(world, out)
+    yield "background", lambda name: in_the_background(config(name))
     for fault in ("SIGHUP", "SIGTERM", "SIGINT", "time_limit"):
         yield fault, lambda name: stalled(config(name, *stages(3), "train.steps=9"), name)
     yield "callback", lambda name: rlhf.train(config(name), callbacks=[lambda row: row["step"] == 2])

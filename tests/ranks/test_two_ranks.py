@@ -1,6 +1,7 @@
 """Real DeepSpeed on two CPU ranks."""
 
 import json
+import shutil
 import socket
 
 import pytest
@@ -211,6 +212,56 @@ def test_a_kill_in_the_middle_of_a_save_changes_nothing(out):
     assert outcome(out, "killed") == outcome(out, "spared")
     assert rows(out / "killed") == rows(out / "spared") and len(rows(out / "spared")) == 6
     assert_same_weights(out / "killed", out / "spared", 0)
+
+
+@pytest.mark.parametrize("name", ["stage0", "stage1", "stage2", "stage3"])
+def test_each_rank_writes_half_of_a_checkpoint(out, plain, name):
+    def size(folder, pattern):
+        return sum(path.stat().st_size for path in (folder / "checkpoints" / "step-000001").glob(pattern))
+
+    for rank in (0, 1):
+        share = size(out / name, f"*-rank{rank}.safetensors") / size(plain, "*.safetensors")
+        assert share == pytest.approx(0.5, abs=0.02)
+
+
+def test_one_process_reads_and_resumes_what_two_ranks_wrote(world, out, tmp_path):
+    rlhf.export(out / "spared", tmp_path / "exported", step=6)
+    assert weight_gap(tmp_path / "exported", out / "spared" / "actor") == 0
+    alone = shutil.copytree(out / "spared", tmp_path / "alone")
+    shutil.rmtree(alone / "checkpoints" / "step-000006")
+    rlhf.train(configure(world, alone, *SMALL, *KILLED), resume=True)
+    assert_same_weights(alone, out / "spared", 2e-5)
+
+
+def test_a_checkpoint_that_lacks_one_ranks_file_is_damaged(out, tmp_path):
+    run = shutil.copytree(out / "spared", tmp_path / "run")
+    (run / "checkpoints" / "step-000006" / "tensors-00000-rank1.safetensors").unlink()
+    with pytest.raises(rlhf.InputError, match=r"step 6 .* is damaged"):
+        rlhf.export(run, tmp_path / "exported", step=6)
+
+
+def test_with_no_shared_disk_the_first_node_holds_everything_and_a_resume_is_exact(out):
+    assert outcome(out, "unshared") == "completed" and not list((out / "node1").iterdir())
+    assert rows(out / "node0" / "run") == rows(out / "spared")
+    assert_same_weights(out / "node0" / "run", out / "spared", 0)
+
+
+def test_a_checkpoint_is_published_between_steps_once_the_slowest_disk_has_it(out):
+    assert outcome(out, "background") == [False, True]
+
+
+def test_a_run_leaves_no_tensor_behind_at_any_stage(out):
+    before, after = (json.loads((out / f"tensors_{when}.rank0").read_text()) for when in ("before", "after"))
+    assert after <= before
+
+
+def test_the_next_layer_is_fetched_while_a_large_one_runs(out):
+    assert outcome(out, "prefetching") == ["NOT_AVAILABLE", "INFLIGHT"]
+
+
+def test_gathering_for_every_token_is_announced_once(out):
+    first, second = (json.loads((out / f"short_of_memory.rank{rank}").read_text()) for rank in (0, 1))
+    assert len(first) == 1 and "train.gather_for_rollout" in first[0] and not second
 
 
 def test_the_reported_command_runs_through_the_real_script(world, tmp_path):

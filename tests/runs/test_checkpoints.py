@@ -193,9 +193,9 @@ def test_other_weights_at_the_same_path_are_refused(world, tmp_path):
 
 def test_a_newer_format_is_refused_not_skipped(world, tmp_path):
     manifest = resume(world, tmp_path, "train.steps=2") / "checkpoints" / "step-000002" / "manifest.json"
-    assert json.loads(manifest.read_text())["format_version"] == 4
-    manifest.write_text(json.dumps({"format_version": 5}))
-    with pytest.raises(rlhf.InputError, match=r"format version 5.*Upgrade"):
+    assert json.loads(manifest.read_text())["format_version"] == 6
+    manifest.write_text(json.dumps({"format_version": 7}))
+    with pytest.raises(rlhf.InputError, match=r"format version 7.*Upgrade"):
         resume(world, tmp_path)
 
 

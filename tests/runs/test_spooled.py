@@ -57,3 +57,22 @@ def test_snapshots_on_the_disk_come_back_through_a_checkpoint_in_shards(world, t
     before, after = (trainer.supervisor.snapshots.latest for trainer in (first, resumed))
     assert (after.step, after.weights.keys()) == (2, first.task.actor.shapes.keys())
     torch.testing.assert_close(dict(after.weights), dict(before.weights), atol=0, rtol=0)
+
+
+def test_with_the_guards_off_no_weights_are_kept_to_go_back_to(world, tmp_path):
+    settings = ("train.steps=5", "checkpoint.every=2", "guards.probe_every=3")
+    first = trainer_for(configure(world, tmp_path, *settings, "guards.enabled=false"))
+    with closing(first.recorder):
+        first.run(interrupted=lambda: False)
+        first.timeline.save()
+    snapshots = first.supervisor.snapshots
+    assert snapshots.latest.step == 4 and not snapshots.latest.weights and not snapshots.start.weights
+    assert not list(tmp_path.glob("checkpoints/*/kept-*"))
+
+    guarded = trainer_for(configure(world, tmp_path, *settings), resume=True)
+    guarded.recorder.close()
+    latest, stored = guarded.supervisor.snapshots.latest, guarded.timeline.checkpoints
+    assert latest.step == 4
+    torch.testing.assert_close(
+        dict(latest.weights), dict(stored.tensors(4, "actor", "weight")), atol=0, rtol=0
+    )
