@@ -59,8 +59,9 @@ class Fingerprint:
     @classmethod
     def of(cls, module: nn.Module) -> "Fingerprint":
         starts = [weight.detach().flatten()[:256] for weight in module.parameters()]
+        dtype = getattr(next(module.parameters()), "widened_to", starts[0].dtype)  # see mapping.py
         return cls(
-            str(starts[0].dtype).removeprefix("torch."),
+            str(dtype).removeprefix("torch."),
             zlib.crc32(torch.cat(starts).float().numpy().tobytes()),
         )
 

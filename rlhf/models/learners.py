@@ -18,8 +18,10 @@ from rlhf.models.quantization import is_stored_in_4_bits
 
 def learner_options(config: Config, engine: Engine, name: str) -> LoadOptions:
     """Under LoRA the loaded weights stay frozen, so the compute type is enough."""
-    dtype = engine.dtype if config.learners[name].lora_rank else torch.float32
-    return LoadOptions(dtype, config.train.fast_path, quantize=bool(config.quantization_of(name)))
+    if config.learners[name].lora_rank:
+        return LoadOptions(engine.dtype, config.train.fast_path, quantize=bool(config.quantization_of(name)))
+    mapped_for = engine.dtype if engine.ranks.size > 1 else None
+    return LoadOptions(torch.float32, config.train.fast_path, mapped_for=mapped_for)
 
 
 def require_trainable(config: Config, name: str, location: str) -> None:

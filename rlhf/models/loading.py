@@ -11,6 +11,7 @@ from torch import Tensor
 from rlhf.core.errors import InputError
 from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
+from rlhf.models.mapping import load_mapped
 from rlhf.models.quantization import adopt_stored_layers, is_stored_in_4_bits, quantize, require_bitsandbytes
 
 
@@ -20,14 +21,22 @@ class LoadOptions:
     fast_path: bool = True
     quantize: bool = False
     """Put the trunk's linear layers in NF4. Those of a checkpoint in 4 bits stay as they are either way."""
+    mapped_for: torch.dtype | None = None
+    """The compute type of an engine that converts each weight itself, so that it may stay as it is stored."""
 
 
 def load_transformer(auto_class: Any, location: str, options: LoadOptions) -> Any:
     """In eval mode, which is what turns dropout off. An adapter comes merged into its base."""
     base = files.adapter_base(location)
-    if base is None:
-        return from_pretrained(auto_class, location, files.read_config(location), options)
-    return _load_adapted(auto_class, location, base, options)
+    if base is not None:
+        return _load_adapted(auto_class, location, base, options)
+
+    def load(dtype: torch.dtype) -> Any:
+        return from_pretrained(
+            auto_class, location, files.read_config(location), replace(options, dtype=dtype)
+        )
+
+    return load_mapped(load, location, options.dtype, options.mapped_for)
 
 
 def from_pretrained(

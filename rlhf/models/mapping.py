@@ -4,16 +4,14 @@ transformers leaves such weights mapped from the files, so a node's ranks share 
 The engine converts them one tensor at a time, as it shards them.
 """
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from rlhf.models import files
 
-_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_PLAIN_TYPES = ({torch.float32}, {torch.bfloat16}, {torch.float16})
 
 
 def load_mapped(
@@ -24,9 +22,8 @@ def load_mapped(
     if stored is None or stored == wanted:
         return load(wanted)
     model = load(stored)
-    if any(
-        each.is_floating_point() and each.dtype not in (torch.float32, compute) for each in model.buffers()
-    ):
+    buffer_types = {buffer.dtype for buffer in model.buffers() if buffer.is_floating_point()}
+    if buffer_types - {torch.float32, compute}:  # no engine converts them
         return load(wanted)
     if wanted == torch.float32:
         for weight in model.parameters():
@@ -35,18 +32,9 @@ def load_mapped(
 
 
 def _stored_type(location: str) -> torch.dtype | None:
-    """That of every weight in the model's safetensors files, if they have one. Its config may not tell."""
-    found = files.find(location, "model.safetensors", "model.safetensors.index.json")
-    if found is None:
-        return None
-    types = set()
+    """That of every weight in the model's files, if they have one. Its config may not tell."""
+    paths = set(files.weight_files(location).values())
     with files.loading(location):
-        paths = [found]
-        if found.suffix == ".json":
-            names = set(json.loads(found.read_bytes())["weight_map"].values())
-            paths = [files.find(location, name) or found.with_name(name) for name in sorted(names)]
-        for path in paths:
-            with safe_open(path, "pt") as file:
-                types |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118 (not a dict)
-    types -= {"BOOL", "I32", "I64"}
-    return _TYPES.get(types.pop()) if len(types) == 1 else None
+        types = {tensor.dtype for path in paths for tensor in files.read_tensors(path).values()}
+    types -= {torch.bool, torch.int32, torch.int64}
+    return types.pop() if types in _PLAIN_TYPES else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ def load_reference(config: Config, engine: Engine, actor: Placed) -> Placed:
     options = LoadOptions(engine.dtype if sharded else torch.float32, config.train.fast_path)
     if config.actor.quantize:
         options = LoadOptions(engine.dtype, config.train.fast_path, quantize=True)
+    elif sharded and config.actor.zero_stage == 3:
+        options = replace(options, mapped_for=engine.dtype)
     model = engine.ranks.together(lambda: load_language_model(location, options))
     if model.vocabulary_size != actor.module.vocabulary_size:
         raise InputError(

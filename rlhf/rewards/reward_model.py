@@ -31,10 +31,11 @@ class ModelReward:
         self._source, self._location, self._note = source, source.model, note
         self._ranks = engine.ranks
         self._next_notice = 1
-        module = engine.ranks.together(
-            lambda: self._load(config, LoadOptions(engine.dtype, config.train.fast_path))
-        )
-        self.model = engine.frozen(module, shard=config.reward_zero_stage == 3, offload=config.reward.offload)
+        shard = config.reward_zero_stage == 3
+        mapped_for = engine.dtype if shard and engine.ranks.size > 1 else None
+        options = LoadOptions(engine.dtype, config.train.fast_path, mapped_for=mapped_for)
+        module = engine.ranks.together(lambda: self._load(config, options))
+        self.model = engine.frozen(module, shard=shard, offload=config.reward.offload)
 
     def score(
         self, prompts: Sequence[Prompt], answers: Sequence[str], answer_tokens: Sequence[list[int]]

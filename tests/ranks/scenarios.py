@@ -89,6 +89,10 @@ def pretraining(world):
     return f"pretrain.path={world / 'prompts.jsonl'}", "pretrain.column=prompt"
 
 
+def stored_in_bf16(out):
+    return f"actor.model={out / 'bf16_model'}", f"critic.model={out / 'bf16_model'}"
+
+
 def ruin_at(ruined_step):
     return lambda trainer, step: step == ruined_step and ruin_a_weight(trainer.task.learners["actor"])
 
@@ -133,7 +137,8 @@ def prefetching(config):
     layers = torch.nn.Sequential(torch.nn.Embedding(51_000, 1000), torch.nn.Linear(1000, 1000))
     engine, seen = start_engine(config)[0], []
     model = engine.frozen(layers, shard=True, offload=False)
-    layers[0].register_forward_pre_hook(lambda *_: seen.append(layers[1].weight.ds_status.name))
+    weight = layers[1].weight  # looked up during a pass, it would be gathered
+    layers[0].register_forward_pre_hook(lambda *_: seen.append(weight.ds_status.name))
     with model.inference():
         for _ in range(2):  # the first pass is traced
             model(torch.tensor([0]))
@@ -262,6 +267,7 @@ def scenarios(world, out):
         "blocks",
         lambda name: in_blocks(config(name, *ONE_UPDATE, *stages(3), "train.gather_for_rollout=false")),
     )
+    yield "mapped", lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(2, 0), *stored_in_bf16(out)))
     yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
     yield "groups", lambda name: rlhf.train(config(name, *GROUPS, "actor.zero_stage=3"))
     yield "auto", lambda name: rlhf.train(config(name, *AUTO_RATE, "actor.zero_stage=3"))
@@ -303,7 +309,7 @@ def scenarios(world, out):
     yield "spared", lambda name: rlhf.train(config(name, *KILLED))
     yield "killed", lambda name: rlhf.train(config(name, *KILLED), resume=True)
     yield "unshared", lambda name: without_a_shared_disk(world, out)
-    yield "background", lambda name: in_the_background(config(name))
+    yield "background", lambda name: in_the_background(config(name, "train.steps=4"))
     for fault in ("SIGHUP", "SIGTERM", "SIGINT", "time_limit"):
         yield fault, lambda name: stalled(config(name, *stages(3), "train.steps=9"), name)
     yield "callback", lambda name: rlhf.train(config(name), callbacks=[lambda row: row["step"] == 2])

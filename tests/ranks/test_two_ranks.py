@@ -21,6 +21,7 @@ from tests.ranks.scenarios import (
     SMALL,
     pretraining,
     ruin_at,
+    stored_in_bf16,
 )
 
 pytest.importorskip("deepspeed")
@@ -43,6 +44,8 @@ def out(world, tmp_path_factory):
     asked = "\n\nHuman: How do I fix my bike?\n\nAssistant:"
     prompts = [asked, f"{asked} Well. Just dry the bike twice.<|endoftext|>"]
     (folder / "mixed.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
+    shutil.copytree(world / "actor", folder / "bf16_model")
+    AutoModelForCausalLM.from_pretrained(world / "actor").bfloat16().save_pretrained(folder / "bf16_model")
     rlhf.train(configure(world, folder / "moved", *SMALL, "train.steps=2"))
     killed = config_file(world, folder / "killed", *SMALL, *KILLED)
     launch("--module", "rlhf", "train", killed, SIGNAL_ON_WRITING="step-000004/manifest.json")
@@ -224,13 +227,18 @@ def test_each_rank_writes_half_of_a_checkpoint(out, plain, name):
         assert share == pytest.approx(0.5, abs=0.02)
 
 
-def test_one_process_reads_and_resumes_what_two_ranks_wrote(world, out, tmp_path):
+def test_one_process_exports_from_what_two_ranks_wrote(out, tmp_path):
     rlhf.export(out / "spared", tmp_path / "exported", step=6)
     assert weight_gap(tmp_path / "exported", out / "spared" / "actor") == 0
-    alone = shutil.copytree(out / "spared", tmp_path / "alone")
-    shutil.rmtree(alone / "checkpoints" / "step-000006")
-    rlhf.train(configure(world, alone, *SMALL, *KILLED), resume=True)
-    assert_same_weights(alone, out / "spared", 2e-5)
+
+
+def test_one_process_resumes_what_two_ranks_began_from_files_in_16_bits(world, out, tmp_path):
+    settings = (*SMALL, *ONE_UPDATE, *stored_in_bf16(out), "train.steps=2")
+    resumed = shutil.copytree(out / "mapped", tmp_path / "resumed")
+    rlhf.train(configure(world, resumed, *settings), resume=True)
+    rlhf.train(configure(world, tmp_path / "alone", *settings))
+    assert weight_gap(resumed / "actor", out / "mapped" / "actor") > 1e-4
+    assert_same_weights(resumed, tmp_path / "alone", 2e-5)
 
 
 def test_a_checkpoint_that_lacks_one_ranks_file_is_damaged(out, tmp_path):
