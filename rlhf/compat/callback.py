@@ -20,7 +20,10 @@ from rlhf.compat.trainer_taps import (
 from rlhf.compat.trainer_weights import SpareWeights, largest_size, trainable_weights
 from rlhf.core.findings import Finding, Kind
 from rlhf.engine.device import describe_device
+from rlhf.guards.loss_trends import SUPERVISED
 from rlhf.guards.loss_watch import EPISODE_GAP, TRAINING_SPIKE_FACTOR, LossWatch
+from rlhf.guards.trends import Trends
+from rlhf.reports.dialects import TRL
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,7 @@ class GuardCallback(TrainerCallback):
         self.stopped_by: Finding | None = None
         self.skipped_steps = 0
         self._watch = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
+        self._trends = Trends(SUPERVISED, TRL.settings)
         self._rl = RLWatch(self.patience)
         self._last_seen: dict[Kind, int] = {}
         self._idle_steps = 0
@@ -93,7 +97,8 @@ class GuardCallback(TrainerCallback):
         if math.isfinite(loss) and not finite and loss_scale(trainer) > 1:
             self._idle_steps += 1  # ordinary, for as long as the scaler has room to back off
             return
-        self._observe(state.global_step + 1, loss, gradient)
+        is_measured = gradient != 0 or not trainer.is_deepspeed_enabled  # it may compute no norm
+        self._observe(state.global_step + 1, loss, gradient if is_measured else None)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -143,6 +148,8 @@ class GuardCallback(TrainerCallback):
             self._watch.zero_streak = 0
         findings = self._watch.observe(step, None if excused else loss, gradient)
         self._report(findings)
+        if not self._rl.is_rl:
+            self._report(self._trends.observe(step, {"loss": loss, "grad_norm": gradient}))
         deadly = [finding for finding in findings if finding.kind != "loss_spike"]
         if not deadly and not self._watch.zero_streak:
             self._idle_steps, self._cause = 0, None

@@ -13,15 +13,21 @@ NEAR_ZERO = 0.02
 RECENT = 5
 ZEROS_FOR_ALARM = 2
 """One zero can be a batch with nothing to learn from."""
+ZEROS_DESPITE_GRADIENT = 8
+"""A norm can be that of weight decay, of an auxiliary loss, or of clipping after an overflow."""
 SPIKE_HISTORY = 2
 TRAINING_SPIKE_FACTOR = 20.0
 """For a supervised loss, which is steadier than a critic's."""
 EPISODE_GAP = 25
 """Findings of a kind that are no more steps apart than this are one episode."""
+OVERFLOW = (
+    "Likely cause: overflow, most often in fp16, or too high a learning rate. Keep trainable weights in "
+    "fp32, compute in bf16 or fp32, and lower the learning rate."
+)
 
 
 class LossWatch:
-    """Finds `non_finite` and `loss_spike` on every step that shows them, and `zero_loss` once a streak."""
+    """Finds `non_finite`, `zero_loss` and `loss_spike` on every step that shows them."""
 
     def __init__(self, name: str = "loss", *, spike_factor: float = 100.0) -> None:
         self.name = name
@@ -36,7 +42,7 @@ class LossWatch:
         findings = self._non_finite(step, loss, grad_norm)
         if loss is not None and math.isfinite(loss):
             if loss == 0 and not self._zero_is_earned(grad_norm):
-                findings += self._zero(step)
+                findings += self._zero(step, grad_norm)
             else:
                 findings += self._spike(step, loss)
                 self.zero_streak = 0
@@ -60,24 +66,22 @@ class LossWatch:
                 seen += f" while the {self.name} is {loss:.4g}"
         else:
             return []
-        advice = (
-            "Likely cause: overflow, most often in fp16, or too high a learning rate. Keep trainable weights "
-            "in fp32, compute in bf16 or fp32, and lower the learning rate."
-        )
-        return [Finding("non_finite", step, f"{seen}. {advice}")]
+        return [Finding("non_finite", step, f"{seen}. {OVERFLOW}")]
 
     def _zero_is_earned(self, grad_norm: float | None) -> bool:
         if grad_norm is not None and not math.isfinite(grad_norm):
             return False
-        if grad_norm:  # a policy loss can be 0.0 and still teach
+        # A policy's loss can be 0.0 from the start and still teach. A loss that rounds to 0.0 teaches little.
+        if grad_norm and (not self._sizes or grad_norm < NEAR_ZERO):
             return True
         return any(size < NEAR_ZERO for size in list(self._sizes)[-RECENT:])
 
-    def _zero(self, step: int) -> list[Finding]:
+    def _zero(self, step: int, grad_norm: float | None) -> list[Finding]:
         if self.zero_streak == 0:
             self.zero_since = step
         self.zero_streak += 1
-        if self.zero_streak != ZEROS_FOR_ALARM:
+        has_gradient = grad_norm is not None and 0 < grad_norm < math.inf
+        if self.zero_streak < (ZEROS_DESPITE_GRADIENT if has_gradient else ZEROS_FOR_ALARM):
             return []
         if self._sizes:
             seen = f"The {self.name} fell from {self._sizes[-1]:.4g} to exactly 0.0"

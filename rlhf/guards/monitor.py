@@ -10,10 +10,11 @@ from rlhf.core.findings import Event, Finding, Kind, finding
 from rlhf.guards import limits
 from rlhf.guards.detectors import CRITIC_LOSS_LIMIT, DETECTORS, RL_DETECTORS, Effect
 from rlhf.guards.history import WINDOW_ANSWERS, History, StepNumbers
+from rlhf.guards.loss_trends import SUPERVISED
 from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
 from rlhf.guards.measures import Expected, Survey
 from rlhf.guards.reading import Reading
-from rlhf.guards.trends import Trends
+from rlhf.guards.trends import Settings, Trends
 
 SKIPPED_ANSWERS = "skipped_answers"
 """The reward logs under this name how many answers it failed on, and gave no score."""
@@ -44,7 +45,7 @@ class Monitor:
         self._config, is_rl = config, config.task == "rl"
         self._detectors = DETECTORS | RL_DETECTORS if is_rl else DETECTORS
         self._losses = LossWatch("critic's loss") if is_rl else LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
-        self._history, self._trends, self._alarms = History(), Trends(), Alarms()
+        self._history, self._trends, self._alarms = History(), self._new_trends(), Alarms()
         self._warned: dict[Kind, int] = {}
         self._is_alarmed = False
 
@@ -57,7 +58,7 @@ class Monitor:
                 is_waived = each.kind in guards.warn_only or (effect == "stop" and not guards.enabled)
                 found["warn" if is_waived else effect].append(each)
         if is_tight:  # the guards themselves are now moving these figures
-            self._trends = Trends()
+            self._trends = self._new_trends()
         for each in self._trends.observe(step, numbers.row):
             found["warn" if each.kind in ("no_signal", *guards.warn_only) else "probe"].append(each)
         if numbers.critic_loss is not None:
@@ -117,6 +118,11 @@ class Monitor:
         self._alarms, self._warned = Alarms(**state["alarms"]), dict(state["warned"])
         self._trends.load_state_dict(state["trends"])
         self._losses.load_state_dict(state["losses"])
+
+    def _new_trends(self) -> Trends:
+        if self._config.task == "rl":
+            return Trends()
+        return Trends(SUPERVISED, Settings(learning_rate="the learning rate"))
 
     def _reward_errors(self, step: int, numbers: StepNumbers) -> list[Event]:
         if not (failed := _failed_answers(numbers)):

@@ -59,13 +59,15 @@ class Series:
     def best(self) -> list[Estimate]:
         return [Estimate.of(rows) for rows in self.peaks]
 
-    def changes(self, earlier: list[Estimate]) -> Iterator[tuple[Estimate, Estimate]]:
+    def changes(
+        self, earlier: list[Estimate], certain: float = CERTAIN
+    ) -> Iterator[tuple[Estimate, Estimate]]:
         """Each pair of an earlier stretch and a latest one that chance does not explain."""
         for now in self.now():
             for then in earlier:
                 errors = (max(s.deviation, self.noise) / math.sqrt(s.count) for s in (then, now))
                 gap = abs(now.mean - then.mean)
-                if gap > CERTAIN * math.hypot(*errors) and not math.isclose(
+                if gap > certain * math.hypot(*errors) and not math.isclose(
                     now.mean, then.mean, rel_tol=1e-6
                 ):
                     yield then, now

@@ -1,4 +1,4 @@
-"""What the course of an RL run's figures gives away, whichever trainer logged them.
+"""What the course of a run's figures gives away, whichever trainer logged them.
 
 Rows hold any of `FIGURES`. The reward's offset and scale change no finding.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 from rlhf.core.estimate import Estimate
 from rlhf.core.findings import Finding, Kind
-from rlhf.guards.series import KEPT, SHORT, Series, assured
+from rlhf.guards.series import KEPT, LONG, SHORT, Series, assured
 
 FIGURES = (
     "reward",
@@ -25,6 +25,15 @@ FIGURES = (
     "flat_group_share",  # groups whose rewards are all equal
     "flat_batch",  # 1 if every group is so, else 0: all that some trainers tell
     "stalled",  # 1 if the loss and the gradient are 0.0 though rewards differ, else 0
+    "grad_norm",
+    "loss",  # only `loss_trends` reads it, since a policy's may do anything
+)
+PART = "reward/"
+"""Begins the name of a part of the reward."""
+NO_GRADIENT = (
+    "No gradient arrives, so nothing is learned. Likely cause: the loss does not reach the trainable "
+    "weights, as when gradient checkpointing starts from frozen embeddings or an adapter is off, or fp16 "
+    "underflows. Check which weights get a gradient, and keep them in fp32."
 )
 LARGEST = 1e100
 FLAT_SHARE = 0.98
@@ -192,6 +201,41 @@ def stalled(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
     )
 
 
+def no_policy_gradient(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
+    """A logged norm may be that of one step among many, which can be flat, so this waits for more rows."""
+    flat = _flat_series(figures).latest[-LONG:]
+    if not flat or max(flat) > 0.5 or stalled(figures, names):
+        return None
+    if not lacks_gradient(figures["grad_norm"], LONG, figures["reward"]):
+        return None
+    return "not_learning", f"The gradient norm stays at 0.0 though rewards differ. {NO_GRADIENT}"
+
+
+def lost_part(figures: Figures, names: Settings) -> tuple[Kind, str] | None:
+    """A part of the reward was earned, and no longer is. The sum can hide that, since the others rise."""
+    parts = {name.removeprefix(PART): series for name, series in figures.items() if name.startswith(PART)}
+    seen = [
+        f"'{name}' has fallen from {level:.3g} to 0"
+        for name, part in parts.items()
+        if "penal" not in name.lower() and (level := _level_before_zero(part))
+    ]
+    if not seen or len(parts) == 1:
+        return None
+    return "dead_reward", (
+        f"Of the reward's parts, {' and '.join(seen)}, for good. Likely cause: the other parts are easier to "
+        "earn, and the actor has given this up for them. Give it more weight, or pay the others only with "
+        f"it, raise {names.kl}, and go on from before the fall."
+    )
+
+
+def lacks_gradient(norms: Series, rows: int, score: Series) -> bool:
+    """Some trainers log 0.0 for a norm that they never measure. A score that has risen gives that away."""
+    if norms.count < rows or any(norms.latest[-rows:]):
+        return False
+    has_risen = any(now.mean > then.mean for then, now in score.changes(score.start(), certain=3))
+    return norms.highest > 0 or not has_risen
+
+
 COLLAPSE: tuple[Detector, ...] = (entropy_explosion, reward_collapse)
 NO_SIGNAL: tuple[Detector, ...] = (task_solved, task_too_hard, groups_alike)
 ANSWER_COLLAPSE: tuple[Detector, ...] = (shrinking_answers, growing_answers)
@@ -208,18 +252,22 @@ class Trends:
         detectors: Iterable[Detector] = COLLAPSE + NO_SIGNAL,
         settings: Settings | None = None,
         series: type[Series] = Series,
+        parts: Iterable[str] = (),
     ) -> None:
         self._detectors = tuple(detectors)
         self._settings = settings or Settings()
         self._series = series
+        self._names = (*FIGURES, *parts)
         self._figures: dict[str, Series] = defaultdict(series)
 
     def observe(self, step: int, row: Mapping[str, Any]) -> list[Finding]:
         """At most one finding of a kind. A figure that is absent, None or not finite was not measured."""
-        for name in FIGURES:
+        for name in self._names:
             if (value := row.get(name)) is not None and math.isfinite(value):
                 if name == "entropy":  # its noise grows with it, and would hide a steep rise
                     name, value = "log_entropy", math.log1p(max(0.0, value))
+                elif name == "loss":  # likewise, and a series keeps its highest stretches
+                    name, value = "fit", -math.log1p(max(0.0, value))
                 self._figures[name].add(max(-LARGEST, min(float(value), LARGEST)))
         return self.judge(step, self._detectors)
 
@@ -231,6 +279,7 @@ class Trends:
                 messages.setdefault(*found)
         if "reward_collapse" in messages:  # equal rewards are then its doing, and say nothing of the task
             messages.pop("no_signal", None)
+            messages.pop("dead_reward", None)
         return [Finding(kind, step, message) for kind, message in messages.items()]
 
     def state_dict(self) -> dict[str, Any]:
@@ -249,6 +298,15 @@ def _too_hard(figures: Figures, names: Settings, flat: Estimate | None) -> tuple
         "broken. Try the reward on a right answer, give partial credit or easier prompts, or raise "
         f"{names.group}."
     )
+
+
+def _level_before_zero(part: Series) -> float | None:
+    """None unless it is 0 now, and was above that by more than a rare reward's luck."""
+    if part.count < SHORT + LONG or part.lowest < 0 or any(part.latest[-LONG:]):
+        return None
+    if all(part.first[:SHORT]):
+        return max(stretch.mean for stretch in part.start() + part.best())
+    return max((then.mean for then, _ in part.changes(part.best())), default=None)
 
 
 def _flat_series(figures: Figures) -> Series:

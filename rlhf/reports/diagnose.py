@@ -6,7 +6,15 @@ from pathlib import Path
 
 from rlhf.core.errors import InputError, first_line
 from rlhf.reports.diagnosis import Diagnosis
-from rlhf.reports.formats import dschat_log, openrlhf_log, run_folder, trainer_log, trainer_table, verl_log
+from rlhf.reports.formats import (
+    dschat_log,
+    openrlhf_log,
+    progress_bars,
+    run_folder,
+    trainer_log,
+    trainer_table,
+    verl_log,
+)
 from rlhf.reports.formats.run_folder import METRICS
 from rlhf.reports.log import LogFile
 
@@ -21,11 +29,12 @@ FORMATS: tuple[Callable[[LogFile], Diagnosis | None], ...] = (
     openrlhf_log.diagnose_bars,
     trainer_log.diagnose_output,
     trainer_table.diagnose_table,
+    progress_bars.diagnose_bars,
 )
 """Each gives None for a file that is not its own. The strictest come first."""
 READABLE = (
     "Give a run's folder or its metrics.jsonl, a trainer_state.json, or the output of transformers.Trainer, "
-    "TRL, Unsloth, verl, OpenRLHF or DeepSpeed-Chat's step 3."
+    "TRL, Unsloth, ms-swift, verl, OpenRLHF or DeepSpeed-Chat's step 3."
 )
 
 
@@ -33,7 +42,7 @@ def diagnose(path: Path) -> Diagnosis:
     """Raises InputError for a log that cannot be read: that is no clean bill of health."""
     path = Path(path)
     try:
-        if path.name == METRICS and path.is_file():
+        if path.name == METRICS and path.is_file() and run_folder.is_run_folder(path.parent):
             path = path.parent
         if run_folder.is_run_folder(path):
             return run_folder.diagnose_folder(path)
@@ -54,7 +63,12 @@ def _log_in(folder: Path) -> Path:
     """Where the other trainers leave their logs."""
     states = folder.glob("checkpoint-*/trainer_state.json")
     newest_first = sorted(states, key=lambda state: -int(re.sub(r"\D", "", state.parent.name) or 0))
-    for candidate in (folder / "trainer_state.json", *newest_first, folder / "training.log"):
+    for candidate in (
+        folder / "trainer_state.json",
+        *newest_first,
+        folder / "training.log",
+        folder / METRICS,
+    ):
         if candidate.is_file():
             return candidate
     raise InputError(f"{folder} holds no {METRICS}, trainer_state.json or training.log. {READABLE}")

@@ -4,32 +4,42 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
-from rlhf.guards.trends import Settings
+from rlhf.guards.trends import PART, Settings
+
+_PART = re.compile(r"rewards/([^/]+)")
 
 
 @dataclass(frozen=True)
 class Dialect:
     settings: Settings
     names: dict[str, tuple[str, ...]]
-    """Ours, and theirs in order of preference."""
+    """Ours, and theirs in order of preference, as `_plain` writes them."""
 
     def translate(self, record: Mapping[str, float]) -> dict[str, float]:
-        row = {}
+        """A figure that we have no name for is kept, under its own, only if it is not finite."""
+        row, left = {}, {_plain(name): value for name, value in record.items()}
         for ours, theirs in self.names.items():
             for name in theirs:
-                if name in record:
-                    row[ours] = record[name]
+                if name in left:
+                    row[ours] = left.pop(name)
                     break
+        for name, value in left.items():
+            if "reward" in row and (part := _PART.fullmatch(name)):
+                row[PART + part[1]] = value
+            elif not math.isfinite(value):
+                row.setdefault(name, value)
         return _with_derived(row) if "reward" in row or "answer_tokens" in row else row
 
     def unknown(self, logged: Collection[str]) -> list[str]:
         """Names that look like a figure which the detectors need, in a log that has it under no known one."""
         known = {name for theirs in self.names.values() for name in theirs}
-        lacking = [ours for ours in _LOOKS_LIKE if not any(name in logged for name in self.names[ours])]
+        plain = set(map(_plain, logged))
+        lacking = [ours for ours in _LOOKS_LIKE if plain.isdisjoint(self.names.get(ours, ()))]
         if "reward" in lacking:  # fine-tuning logs an entropy too, and is judged by its loss
             lacking = [ours for ours in lacking if ours != "entropy"]
-        others = sorted(name for name in logged if name not in known and not name.startswith(("eval", "val")))
+        others = sorted(name for name in plain - known if not name.startswith(("eval", "val")))
         return [name for name in others if any(re.search(_LOOKS_LIKE[ours], name) for ours in lacking)]
 
 
@@ -53,17 +63,17 @@ TRL = Dialect(
         "learning_rate": ("learning_rate", "lr", "ppo/learning_rate"),
     },
 )
-"""GRPO, RLOO and both PPO trainers. Unsloth and transformers.Trainer use the same names."""
+"""GRPO, RLOO and both PPO trainers. Unsloth, ms-swift and transformers.Trainer use the same names."""
 VERL = Dialect(
     Settings("actor.optim.lr", "actor.kl_loss_coef", "data.max_response_length", "rollout.n"),
     {
-        "reward": ("critic/score/mean", "critic/rewards/mean"),
+        "reward": ("critic/score", "critic/rewards"),
         "reward_min": ("critic/score/min",),
         "reward_max": ("critic/score/max",),
         "advantage_min": ("critic/advantages/min",),
         "advantage_max": ("critic/advantages/max",),
         "entropy": ("actor/entropy", "actor/entropy_loss"),
-        "answer_tokens": ("response_length/mean",),
+        "answer_tokens": ("response_length",),
         "cutoff_share": ("response_length/clip_ratio",),
         "token_kl": ("actor/reward_kl_penalty", "critic/kl", "actor/kl_loss"),
         "actor_loss": ("actor/pg_loss",),
@@ -88,12 +98,27 @@ OPENRLHF = Dialect(
     },
 )
 """Its flags change from release to release, so the advice names none of those."""
+BARS = Dialect(
+    Settings(learning_rate="the learning rate"),
+    {
+        "loss": ("loss", "gpt_loss", "train_loss_step", "train_loss"),
+        "eval_loss": ("eval_loss", "val_loss"),
+        "grad_norm": ("grad_norm",),
+        "learning_rate": ("lr",),
+    },
+)
 
 _LOOKS_LIKE = {
     "reward": "reward|score|return|advantage",
     "entropy": "entropy(?!_coef)",
     "answer_tokens": "(completion|response|answer|gen).*len",
 }
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    """Trackers put `train/` before a name, and a trainer that logs a figure's range puts `/mean` after it."""
+    return name.removeprefix("train/").removesuffix("/mean")
 
 
 def _with_derived(row: dict[str, float]) -> dict[str, float]:

@@ -7,13 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
+from rlhf.guards.loss_trends import SUPERVISED
 from rlhf.guards.loss_watch import TRAINING_SPIKE_FACTOR, LossWatch
 from rlhf.guards.series import SHORT
+from rlhf.guards.trends import PART
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.dialects import Dialect
 from rlhf.reports.episodes import Episode
 from rlhf.reports.log import Log, Row, Rows, numbers
-from rlhf.reports.loss_findings import loss_episodes
+from rlhf.reports.loss_findings import loss_episodes, some_of
 from rlhf.reports.trend_findings import trend_episodes
 
 SCALER_BACK_OFF = 20
@@ -26,10 +30,11 @@ FILTER_ADVICE = (
 MEASURES = frozenset({"loss", "eval_loss", "actor_loss", "reward", "answer_tokens"})
 """A record with none of these is not a step."""
 WATCHED = {"entropy": "entropy", "answer_tokens": "answer lengths"}
-NAMES_SHOWN = 4
+POLICY_LOSS = 0.2
+_OF_PAIRS = re.compile("chosen|reject")
 
 # Printed dictionaries are neither JSON nor Python: nan is bare, and values may be quoted or wrapped.
-_FIELD = re.compile(r"""['"]([\w/.@-]+)['"]:\s*(?:[\w.]+\()?['"]?([-+\w.]+)""")
+_FIELD = re.compile(r"""['"]([^'"{}]{1,200})['"]:\s*(?:[\w.]+\()?['"]?([-+\w.]+)""")
 
 
 @dataclass
@@ -54,13 +59,14 @@ def diagnose_entries(
     is_rl = not rows.names.isdisjoint({"reward", "actor_loss", "answer_tokens"})
     lacking = [label for name, label in WATCHED.items() if is_rl and name not in rows.names]
     blind = [f"The log holds no {' or '.join(lacking)}, so a collapse could go unseen."] if lacking else []
+    unknown = dialect.unknown(logged)
     log = Log(
         path,
         source.format("TRL" if is_rl else "transformers.Trainer"),
         rows,
         step_name="step" if numbered else "log entry",
         notes=[*notes, *blind],
-        unjudged=_unjudged(rows, dialect.unknown(logged), is_rl),
+        unjudged=_unjudged(rows, unknown, is_rl),
     )
     if "critic_loss" in rows.names:
         column, watch = "critic_loss", LossWatch("critic's loss")
@@ -68,10 +74,38 @@ def diagnose_entries(
         column = "loss" if "loss" in rows.names else "actor_loss"
         watch = LossWatch(spike_factor=TRAINING_SPIKE_FACTOR)
     # A policy's loss is 0.0 whenever its rewards are equal, and often rounds to that otherwise.
-    may_be_zero = is_rl or bool(log.unjudged)
-    episodes = loss_episodes(log, column, watch, _telling_grad_norms(rows, may_be_zero), may_be_zero)
+    is_policy = is_rl or _may_be_policy(rows, unknown)
+    episodes = loss_episodes(log, column, watch, _telling_grad_norms(rows, is_policy), is_policy)
     episodes = [_with_advice(episode) for episode in episodes]
-    return Diagnosis.of(log, episodes + (trend_episodes(rows, dialect.settings) if is_rl else []))
+    if is_rl:
+        parts = sorted(name for name in rows.names if name.startswith(PART))
+        episodes += trend_episodes(rows, dialect.settings, parts=parts)
+    elif not is_policy:
+        episodes += _news(trend_episodes(rows, dialect.settings, SUPERVISED), episodes)
+    if not (episodes or is_policy) and len(rows) >= 2 * SHORT and set(_losses(rows)) == {0}:
+        log = replace(log, unjudged="The loss is always 0.0, as a policy's can be, but no reward is logged.")
+    return Diagnosis.of(log, episodes)
+
+
+def _may_be_policy(rows: Rows, unknown: list[str]) -> bool:
+    """Training on pairs logs rewards too, and a policy's loss does not begin well above 0."""
+    if not unknown or any(map(_OF_PAIRS.search, unknown)):
+        return False
+    opening = _losses(rows)[:2]
+    return not len(opening) or bool(opening.min() < POLICY_LOSS)
+
+
+def _losses(rows: Rows) -> np.ndarray:
+    return rows.series("loss")[:, 1]
+
+
+def _news(episodes: list[Episode], known: list[Episode]) -> list[Episode]:
+    """Those that say more than a known one of their kind."""
+    return [
+        each
+        for each in episodes
+        if not any(old.finding.kind == each.finding.kind and old.fatal >= each.fatal for old in known)
+    ]
 
 
 def _rows(entries: Iterable[Entry], dialect: Dialect, logged: set[str]) -> tuple[Rows, bool]:
@@ -99,8 +133,7 @@ def _rows(entries: Iterable[Entry], dialect: Dialect, logged: set[str]) -> tuple
 
 def _unjudged(rows: Rows, unknown: list[str], is_rl: bool) -> str:
     if unknown:
-        more = f" and {len(unknown) - NAMES_SHOWN} more" if len(unknown) > NAMES_SHOWN else ""
-        return f"The log has figures that rlhf cannot judge: {', '.join(unknown[:NAMES_SHOWN])}{more}."
+        return f"The log has figures that rlhf cannot judge: {some_of(unknown)}."
     if is_rl and "reward" not in rows.names:
         return "The log is of an RL run, but holds no reward to judge it by."
     if is_rl and len(rows) < 2 * SHORT:
@@ -116,12 +149,13 @@ def _with_advice(episode: Episode) -> Episode:
 def _telling_grad_norms(rows: Rows, may_be_zero: bool) -> Iterator[float | None]:
     """The logged norms, less a scaler's ordinary overflows and the stale norms that DeepSpeed repeats."""
     ordinary = _ordinary_overflows(rows, may_be_zero)
-    previous = None
+    norms = rows.series("grad_norm")[:, 1]
+    is_repeat = np.append(False, (norms[1:] == norms[:-1]) & np.isfinite(norms[1:]))[: len(norms)]
+    is_stale = is_repeat | np.roll(is_repeat, -1)
+    telling = (None if stale else float(norm) for norm, stale in zip(norms, is_stale, strict=True))
     for row in rows:
-        norm = row.values.get("grad_norm")
-        stale = norm is not None and math.isfinite(norm) and norm == previous
-        yield None if stale or row.step in ordinary else norm
-        previous = previous if norm is None else norm
+        norm = next(telling) if "grad_norm" in row.values else None
+        yield None if row.step in ordinary else norm
 
 
 def _ordinary_overflows(rows: Rows, may_be_zero: bool) -> set[int]:

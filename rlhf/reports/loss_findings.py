@@ -1,13 +1,16 @@
 """Finds dead and spiking losses in a log."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from statistics import median
 
-from rlhf.core.findings import Kind
-from rlhf.guards.loss_watch import EPISODE_GAP, WINDOW, LossWatch
+import numpy as np
+
+from rlhf.core.findings import Finding, Kind
+from rlhf.guards.loss_watch import EPISODE_GAP, OVERFLOW, WINDOW, LossWatch
+from rlhf.guards.series import SHORT
 from rlhf.reports.episodes import Alarm, Episode
 from rlhf.reports.log import Log, finite_values
 
@@ -17,9 +20,12 @@ OTHER_FIGURES = {
     "actor_loss": "actor's loss",
     "reward": "reward",
     "kl": "KL",
+    "token_kl": "KL",
     "entropy": "entropy",
     "answer_tokens": "answer length",
 }
+"""Those that no sound step leaves without a value."""
+NAMES_SHOWN = 4
 
 
 @dataclass
@@ -45,21 +51,49 @@ def loss_episodes(
         loss = row.values.get(column)
         found = watch.observe(row.step, None if may_be_zero and loss == 0 else loss, norm)
         if watch.zero_streak == 1 and index == len(log.rows) - 1 and column == "loss":
-            found += watch.observe(row.step, 0.0)  # the log was cut at its first zero
+            found += watch.observe(row.step, 0.0, norm)  # the log was cut at its first zero
         for name, label in OTHER_FIGURES.items():
             if not found and not math.isfinite(row.values.get(name, 0.0)):
                 found = LossWatch(label).observe(row.step, row.values[name])
         for finding in found:
-            alarm = (
-                index,
-                replace(finding, step=watch.zero_since) if finding.kind == "zero_loss" else finding,
-            )
+            alarm = (index, finding)
             run = latest.get(finding.kind)
             if run is None or index - run.last[0] > EPISODE_GAP:
-                run = latest[finding.kind] = _Run(alarm, alarm)
+                since = watch.zero_since if finding.kind == "zero_loss" else finding.step
+                run = latest[finding.kind] = _Run((index, replace(finding, step=since)), alarm)
                 runs.append(run)
             run.last, run.count = alarm, run.count + 1
-    return [_episode(run, log, column) for run in runs]
+    episodes = [_episode(run, log, column) for run in runs]
+    return episodes if "non_finite" in latest else episodes + _side_figures(log)
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+def _side_figures(log: Log) -> list[Episode]:
+    """A mean over some of the answers is NaN when a batch has none, so only a NaN that lasts is fatal."""
+    first_steps: dict[str, int] = {}
+    for name in sorted(log.rows.names - {"grad_norm"}):  # that one may be a loss scaler's overflow
+        steps, values = log.rows.series(name).T
+        if len(broken := steps[~np.isfinite(values)]):
+            first_steps[name] = int(broken[0])
+    if not first_steps:
+        return []
+    last = log.rows[-SHORT:]
+    lasting = [
+        name for name in first_steps if not any(math.isfinite(row.values.get(name, 0)) for row in last)
+    ]
+    if lasting:
+        message = f"The log ends with no finite value for {some_of(lasting)}. {OVERFLOW}"
+    else:
+        message = (
+            f"Some entries have no finite value for {some_of(list(first_steps))}. That is harmless in a mean "
+            "over answers of which a batch may have none. Otherwise look for a division by zero."
+        )
+    step = min(first_steps[name] for name in lasting or first_steps)
+    return [Episode(Finding("non_finite", step, message), fatal=bool(lasting))]
 
 
 def _episode(run: _Run, log: Log, column: str) -> Episode:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from rlhf.reports.diagnosis import Diagnosis
 from rlhf.reports.dialects import OPENRLHF
 from rlhf.reports.foreign import Entry, diagnose_entries, printed_figures
-from rlhf.reports.log import LogFile, numbers
+from rlhf.reports.formats.progress_bars import bar_figures
+from rlhf.reports.log import LogFile
 
 _STEP = re.compile(r"Global step (\d{1,15}): (\{.*)")
 _BAR = re.compile(r"Train epoch \[\d+/\d+\]:.*?\| *(\d{1,15})/\d+ \[(.*\b(?:glen|gen_len)=.*)\]")
-_BAR_FIELD = re.compile(r"(\w+)=([-+\w.]+)")
 
 
 def diagnose_output(file: LogFile) -> Diagnosis | None:
@@ -32,8 +32,8 @@ def _bars(file: LogFile) -> Iterator[list[dict[str, float]]]:
         if int(bar[1]) < done:
             yield list(batches.values())
             batches = {}
-        done, fields = int(bar[1]), _BAR_FIELD.findall(bar[2])
-        batches[str(fields)] = numbers(dict(fields))
+        done, fields = int(bar[1]), bar_figures(bar[2])
+        batches[str(fields)] = fields
     if batches:
         yield list(batches.values())
 

@@ -30,8 +30,10 @@ Record = dict[str, Any]
 
 def is_run_folder(folder: Path) -> bool:
     """A run that has made no step may have no metrics yet."""
-    if (folder / METRICS).is_file():
-        return True
+    if (folder / METRICS).is_file():  # other trainers use this name too, and log a `loss`
+        return (folder / "config.yaml").is_file() or '"loss"' not in next(
+            LogFile(folder / METRICS).lines(), ""
+        )
     others = ("result.json", "events.jsonl", "reference.json")
     return (folder / "config.yaml").is_file() and any((folder / name).is_file() for name in others)
 

@@ -12,6 +12,7 @@ from rlhf.reports.log import LogFile, numbers
 
 LONGEST_RECORD = 2**16
 
+_STEP_NAMES = ("step", "global_step", "train/global_step", "global_step/max_steps")
 _RECORD = re.compile(r"\{[^{}]*\}")
 _OPEN_RECORD = re.compile(r"""\{['"][\w/]+['"]:[^{}]*$""")
 _FIGURES = re.compile("loss|reward|scores")
@@ -74,7 +75,14 @@ def _history(file: LogFile, notes: list[str]) -> Iterator[Any]:
 
 
 def _logged_step(values: dict[str, float]) -> float | None:
-    return values.get("step", values.get("global_step"))
+    """ms-swift logs `"global_step/max_steps": "3/180"`, of which the first number is read."""
+    return next((values[name] for name in _STEP_NAMES if name in values), None)
+
+
+def _of_evaluation(values: dict[str, float]) -> dict[str, float]:
+    """Empty unless it has an evaluation's loss. Unsloth adds an evaluation's figures with no prefix."""
+    evaluated = {name: value for name, value in values.items() if name.startswith("eval_")}
+    return evaluated if any(name.endswith("_loss") for name in evaluated) else {}
 
 
 def _one_for_each_step(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -86,10 +94,9 @@ def _one_for_each_step(entries: Iterable[Entry]) -> Iterator[Entry]:
         if "train_loss" in values:
             closing.append(Entry({"loss": values["train_loss"]}, entry.steps))
             continue
-        if "eval_loss" in values and "loss" not in values:
-            # Unsloth adds an evaluation's figures with no prefix.
-            entry.values = {"eval_loss": values["eval_loss"]}
-            if held and "eval_loss" not in held.values and held.steps[0] == entry.steps[0]:
+        if "loss" not in values and (evaluated := _of_evaluation(values)):
+            entry.values = evaluated
+            if held and held.values.keys().isdisjoint(evaluated) and held.steps[0] == entry.steps[0]:
                 held.values |= entry.values
                 continue
         elif not any(map(_FIGURES.search, values)):
