@@ -1,11 +1,13 @@
 """A run's folder, opened afterwards for the model that it exported or for one of its checkpoints."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
+
+from torch import Tensor
 
 from rlhf.config import Config
 from rlhf.config.paths import anchored
@@ -86,6 +88,7 @@ class StoredRun:
     def restore(self, actor: Placed) -> None:
         """Gives the checkpoint's weights, or the exported adapter, to an actor loaded as trainable."""
         learner = cast(Learner, actor)
+        weights: Mapping[str, Tensor] | None
         if self.step is not None:
             if (weights := self._checkpoints.tensors(self.step, "actor", WEIGHT)) is None:
                 raise InputError(
