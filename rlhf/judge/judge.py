@@ -54,7 +54,9 @@ class Judge:
 
     @property
     def reference_rollout(self) -> Rollout:
-        return self._reference(Stream.PROBE, 0, self._size)[1]
+        """It sets the reward's scale and penalties, so answers that only even out the ranks are left out."""
+        count = max(self._config.guards.probe_answers, self.sampler.ranks.size)
+        return _first_answers(self._reference(Stream.PROBE, 0, self._size)[1], count)
 
     def verdict(self, actor: Placed, step: int, look: Look = "admit") -> Verdict:
         """An admission reads the same prompts every time, and a probe new ones at each step."""
@@ -123,6 +125,18 @@ class Judge:
         gaps = [float((own.logprobs - other.logprobs).sum()) for own, other in zip(here, there, strict=True)]
         relevances = zip(rollout.readings, ranks.join(gaps), strict=True)
         return Survey([replace(reading, relevance=gap) for reading, gap in relevances], greedy), rollout
+
+
+def _first_answers(rollout: Rollout, count: int) -> Rollout:
+    own = sum(row < count for row in rollout.rows)
+    return replace(
+        rollout,
+        prompts=rollout.prompts[:count],
+        readings=rollout.readings[:count],
+        rows=rollout.rows[:own],
+        answers=rollout.answers[:own],
+        reference=rollout.reference[:own],
+    )
 
 
 def _joined(first: Surveyed | None, second: Surveyed) -> Surveyed:

@@ -75,6 +75,7 @@ JUDGED = (
     "actor.ema=true",
     function("letter_e"),
 )
+UNEVEN = ("guards.probe_answers=7", "generation.max_answer_tokens=12")
 SMALL = ("generation.max_answer_tokens=24", "guards.probe_answers=8")
 
 
@@ -268,6 +269,7 @@ def scenarios(world, out):
         lambda name: in_blocks(config(name, *ONE_UPDATE, *stages(3), "train.gather_for_rollout=false")),
     )
     yield "mapped", lambda name: rlhf.train(config(name, *ONE_UPDATE, *stages(2, 0), *stored_in_bf16(out)))
+    yield "uneven", lambda name: rlhf.train(config(name, *ONE_UPDATE, *UNEVEN))
     yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
     yield "groups", lambda name: rlhf.train(config(name, *GROUPS, "actor.zero_stage=3"))
     yield "auto", lambda name: rlhf.train(config(name, *AUTO_RATE, "actor.zero_stage=3"))

@@ -19,6 +19,7 @@ from tests.ranks.scenarios import (
     LEAN,
     ONE_UPDATE,
     SMALL,
+    UNEVEN,
     pretraining,
     ruin_at,
     stored_in_bf16,
@@ -80,6 +81,13 @@ def test_one_update_gives_the_plain_engines_weights(world, out, plain, name):
     assert weight_gap(plain / "actor", world / "actor") > 5e-4
     assert_same_weights(out / name, plain, 1e-5)
     assert rows(out / name)[0] == pytest.approx(rows(plain)[0], abs=1e-4)
+
+
+def test_the_rewards_scale_and_penalties_do_not_depend_on_the_number_of_ranks(world, out, tmp_path):
+    rlhf.train(configure(world, tmp_path, *SMALL, *ONE_UPDATE, *UNEVEN))
+    alone, together = (json.loads((run / "reference.json").read_text()) for run in (tmp_path, out / "uneven"))
+    assert together == pytest.approx(alone, abs=1e-5)
+    assert_same_weights(out / "uneven", tmp_path, 1e-5)
 
 
 def test_lora_recomputation_offload_and_pretraining_match_the_plain_engine(world, out):
