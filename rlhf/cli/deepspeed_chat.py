@@ -1,7 +1,6 @@
 """`launch/main.py`, `step1.py` and `step2.py`. Users' copies of those files import `main` from here."""
 
 import sys
-import time
 from functools import partial
 
 from rlhf.compat.deepspeed_chat.first_steps import link_export, translate_first_step
@@ -16,10 +15,9 @@ def main(step: int = 3) -> None:
         read = translate if step == 3 else partial(translate_first_step, step)
         config, notes, resume = read(sys.argv[1:], launch.size)
     except InputError as error:
-        if launch.rank == 0:
-            print(error, file=sys.stderr)
-        else:
-            time.sleep(2)  # the launcher kills every rank once one exits, so let the first one speak
+        from rlhf.cli.status import say_why
+
+        say_why(str(error))
         sys.exit(2)
     if launch.rank == 0:
         for note in notes:

@@ -1,11 +1,13 @@
 """A training run as a command, for `rlhf train` and the DeepSpeed-Chat launcher."""
 
+import os
+
 from rich.console import Console
 
 from rlhf.cli.status import exit_status, quieten_libraries
 from rlhf.config import Config
 from rlhf.core.importing import collector_paused
-from rlhf.core.launcher import is_main_rank
+from rlhf.core.launcher import find_launch, is_main_rank
 from rlhf.display.progress import TerminalObserver
 from rlhf.display.streams import expendable_output
 from rlhf.display.tables import print_result
@@ -17,6 +19,8 @@ def run_training(config: Config, resume: bool) -> int:
 
 
 def _train(config: Config, resume: bool) -> int:
+    if find_launch():  # torch warns of each call to a lost node's store, with a page of C++ frames
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     console = Console(quiet=not is_main_rank())
     with TerminalObserver(console, config.log.print_answers_every) as observer:
         with collector_paused():

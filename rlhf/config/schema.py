@@ -162,7 +162,7 @@ class TrainConfig(Section):
     fast_path: bool = True
     """Use [the fast paths](architecture.md#fast-and-general-paths) where the model and device allow."""
     rank_timeout: float = Field(default=1800.0, gt=0)
-    """Seconds for which a rank may be silent before the others name it and end."""
+    """Seconds for which [a rank may be silent](machines.md) before the others name it and end."""
 
 
 class PPOConfig(Section):

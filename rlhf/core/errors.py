@@ -1,8 +1,8 @@
-"""Failures that the user can fix. The command prints their message, with no traceback, and exits 2."""
+"""Failures for which the command prints one message, and no traceback."""
 
 
 class InputError(ValueError):
-    """A config, file, model or service cannot be used. The message names the cause and the fix."""
+    """A config, file, model or service cannot be used. The message names the cause and the fix. Exit 2."""
 
 
 class RewardError(InputError):
@@ -11,6 +11,17 @@ class RewardError(InputError):
 
 class StorageError(InputError):
     """The run's folder cannot be written to."""
+
+
+class RankLost(RuntimeError):
+    """Another rank has died, frozen or never come. The command exits 1, and a restart may well succeed."""
+
+    status = 1
+
+    def __init__(self, message: str, is_told: bool = False) -> None:
+        super().__init__(message)
+        self.is_told = is_told
+        """Whether one of this node's ranks has printed it."""
 
 
 def first_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 _VARIABLES = (
@@ -45,6 +46,24 @@ def find_launch() -> Launch | None:
 
 def is_main_rank() -> bool:
     return (find_launch() or Launch()).rank == 0
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """For the start of a sentence."""
+    return f"Rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def attempts() -> dict[str, str]:
+    """For each job that may start this command again, a name that lasts, and one for the present attempt."""
+    found = {}
+    if job := os.environ.get("SLURM_JOB_ID"):
+        found[f"slurm {job}"] = os.environ.get("SLURM_RESTART_COUNT", "0")
+    # torchrun's run id is often "none", but each torchrun makes a folder of its own for its workers' errors.
+    if errors := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # It starts each worker in a new session, and does not count a restart for a node that joins.
+        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')} {os.getsid(0)}"
+        found[f"torchrun {errors.rpartition('attempt_')[0] or errors}"] = attempt
+    return found
 
 
 def rendezvous(launch: Launch) -> dict[str, str]:

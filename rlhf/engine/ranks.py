@@ -1,8 +1,9 @@
 """The processes of a run. With one process, every call here is a no-op."""
 
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ T = TypeVar("T")
 class Ranks:
     rank: int = 0
     size: int = 1
+    gathers: ClassVar[int] = 0
+    """How many this process has begun. The others are waiting for a rank that has begun fewer."""
 
     @property
     def is_main(self) -> bool:
@@ -34,6 +37,7 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
+        Ranks.gathers += 1
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
@@ -62,9 +66,12 @@ class Ranks:
             result = work()
         except InputError as error:
             failure = error
-        for raised in self.gather(failure):
+        for rank, (raised, host) in enumerate(self.gather((failure, failure and platform.node()))):
             if raised is not None:
-                raise failure or raised
+                error_here = failure or raised
+                if rank:  # the first node may well have the file that another lacks
+                    error_here.args = (f"{raised} (That was rank {rank}, on {host}.)",)
+                raise error_here
         return result
 
     def on_main(self, work: Callable[[], T]) -> T:

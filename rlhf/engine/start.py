@@ -19,6 +19,7 @@ from rlhf.core.launcher import Launch, find_launch, rendezvous
 from rlhf.engine.base import Engine
 from rlhf.engine.cpu.heap import keep_freed_memory
 from rlhf.engine.device import Device, describe_device, require_kernels, unused_gpu_warning
+from rlhf.engine.meeting import init_method
 from rlhf.engine.plain import PlainEngine
 from rlhf.engine.ranks import Ranks
 
@@ -114,8 +115,11 @@ def _start_deepspeed(config: Config, launch: Launch) -> tuple[Engine, list[str]]
                 "with a line MASTER_ADDR=HOST in .deepspeed_env, or let MPI find it: pip install mpi4py"
             )
         atexit.register(_destroy_group)
-    # Ranks wait for one another through a reward's retries and the writing of a checkpoint.
-    deepspeed.init_distributed(timeout=timedelta(hours=2))
+    limit = config.train.rank_timeout
+    # Live ranks wait for one another through a reward's retries and the writing of a checkpoint.
+    deepspeed.init_distributed(
+        timeout=timedelta(seconds=max(7200, 2 * limit)), init_method=init_method(limit)
+    )
     ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     if config.train.batch_size < ranks.size:
         raise InputError(

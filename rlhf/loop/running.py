@@ -1,15 +1,27 @@
 """Takes a run to its end, or saves it where it has to be left."""
 
 import signal
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
 
 from rlhf.core import signals
 from rlhf.core.errors import RewardError
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.relay import relaying
+from rlhf.engine.watch import naming_the_lost, trouble, watching
 from rlhf.loop.ending import finish
 from rlhf.loop.result import Result
 from rlhf.loop.trainer import Trainer
+from rlhf.runs.pulse import pulsing
+
+
+@contextmanager
+def minding_ranks(folder: Path, ranks: Ranks, limit: float) -> Iterator[None]:
+    """A rank that is lost within this block is named, on the terminal and in the folder. Collective."""
+    pulse = pulsing(folder, limit, trouble) if ranks.is_main and ranks.size > 1 else nullcontext()
+    with pulse, watching(ranks, limit):
+        yield
 
 
 def run_to_the_end(trainer: Trainer) -> Result:
@@ -20,6 +32,7 @@ def run_to_the_end(trainer: Trainer) -> Result:
         closing(trainer.timeline.checkpoints),
         signals.catching_signals() as numbers,
         relaying(numbers, ranks),
+        naming_the_lost(),  # before anything is closed, since the launcher will not wait
     ):
         recorder.started(trainer.progress.step, trainer.total_steps)
         try:

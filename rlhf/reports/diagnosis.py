@@ -30,6 +30,8 @@ class Diagnosis:
             return name_verdict(end.status, end.warnings, end.learned, has_habits, bool(self.findings))
         if self.degenerate:
             return "degenerate"
+        if self.log.stall:
+            return "stalled"
         if not self.log.rows:
             return "no steps logged"
         if self.log.unjudged:
@@ -43,7 +45,8 @@ class Diagnosis:
     @property
     def summary(self) -> str:
         """The verdict's reason, in a sentence or two."""
-        return f"{self.log.live} {self._reason}" if self.log.live else self._reason
+        state = self.log.stall or self.log.live
+        return f"{state} {self._reason}" if state else self._reason
 
     @property
     def _reason(self) -> str:

@@ -148,6 +148,8 @@ class Log:
     """Of the exported model, as the run stored it."""
     settings: dict[str, Any] = field(default_factory=dict)
     live: Live | None = None
+    stall: str = ""
+    """Why a run that has not ended is not going on."""
     notes: list[str] = field(default_factory=list)
     """What could not be read."""
     unjudged: str = ""

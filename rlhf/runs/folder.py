@@ -1,4 +1,4 @@
-"""A run's folder and its logs. Only the main rank touches it."""
+"""A run's folder and its logs. Only the main rank calls any of this."""
 
 import itertools
 import json
@@ -14,11 +14,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhf.core.errors import InputError
+from rlhf.core.launcher import attempts
+from rlhf.runs.pulse import clear_pulse
 from rlhf.runs.storage import draft_of, replace_file, strict_json, writing
 
 LOGS = ("metrics", "events", "samples")
 FROM_MEMORY = "from_memory"
 PROGRESS = ".progress.json"
+_ATTEMPTS = ".attempts.json"
 _EARLIER_RESULT = ".earlier-result.json"
 _EXPORTS = ("actor", "adapter", "actor_ema", "actor_best", "critic")
 _RUN_CONTENTS = (*_EXPORTS, "checkpoints", "config.yaml", "reference.json", "result.json", "report.html")
@@ -26,6 +29,8 @@ _RUN_CONTENTS = (*_EXPORTS, "checkpoints", "config.yaml", "reference.json", "res
 
 def _path_of(output_dir: str | None, resume: bool) -> Path:
     if output_dir is None:
+        if resume and (begun := _restarted(None)):
+            return begun
         if resume:
             raise InputError("--resume needs the run's folder: add output_dir=RUN_DIR.")
         stamp = time.strftime("%Y%m%d-%H%M%S")
@@ -39,6 +44,21 @@ def _path_of(output_dir: str | None, resume: bool) -> Path:
     except OSError as error:
         raise InputError(f"Cannot use output_dir {path}: {error.strerror}. Choose another.") from None
     return path
+
+
+def is_restart(output_dir: str | None) -> bool:
+    """Whether an earlier attempt of this very job began the run. Anyone else's is not resumed unasked."""
+    return _restarted(output_dir) is not None
+
+
+def _restarted(output_dir: str | None) -> Path | None:
+    if not (now := attempts()):
+        return None
+    for path in [Path(output_dir).expanduser()] if output_dir else sorted(Path("runs").glob("*")):
+        then = read_result(path / _ATTEMPTS)
+        if any(then.get(job, attempt) != attempt for job, attempt in now.items()):
+            return path
+    return None
 
 
 def _contents(path: Path) -> list[str]:
@@ -89,11 +109,17 @@ def claiming(output_dir: str | None, resume: bool, exports: Iterable[str]) -> It
                 f"Another run is writing to {path}. Stop it, or choose another folder."
             ) from None
     try:
-        yield choose_folder(str(path), resume, exports)
+        choose_folder(str(path), resume, exports)
+        clear_pulse(path)
+        if attempts():
+            replace_file(path / _ATTEMPTS, json.dumps(attempts()))
+        yield path
     finally:
         with suppress(OSError):
             if not _contents(path) and not _stages(path):
                 shutil.rmtree(path / FROM_MEMORY, ignore_errors=True)
+                (path / _ATTEMPTS).unlink(missing_ok=True)
+                clear_pulse(path)
                 Path(lock.lock_file).unlink()
                 for folder in created:
                     folder.rmdir()

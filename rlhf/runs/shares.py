@@ -1,17 +1,15 @@
 """Which part of each trainable tensor a rank keeps on the disk, in checkpoints and snapshots."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from uuid import uuid4
 
 import torch
 from torch import Tensor
 
 from rlhf.engine.base import Learner, Sharded
 from rlhf.engine.ranks import Ranks
-from rlhf.runs.storage import DRAFT_PREFIX, writing
+from rlhf.runs.shared_disk import ranks_without
 
 
 @dataclass(frozen=True)
@@ -27,15 +25,9 @@ class Shares:
 
     @classmethod
     def among_those_that_see(cls, folder: Path, ranks: Ranks) -> "Shares":
-        """Collective. The same path on another node may be another folder, so a new file is looked for."""
-        if ranks.size == 1:
-            return cls(ranks, (0,))
-        marker = folder / ranks.on_main(lambda: _new_marker(folder))
-        sees = ranks.gather(ranks.is_main or (os.access(marker, os.F_OK) and os.access(folder, os.W_OK)))
-        if ranks.is_main:
-            with suppress(OSError):
-                marker.unlink()
-        return cls(ranks, tuple(rank for rank in range(ranks.size) if sees[rank]))
+        """Collective."""
+        others = ranks_without(folder, ranks, os.W_OK)
+        return cls(ranks, tuple(rank for rank in range(ranks.size) if rank not in others))
 
     @property
     def writes(self) -> bool:
@@ -75,11 +67,3 @@ class Shares:
             whole[self.span(shape)] = values
             values = self.ranks.sum(whole.view(torch.int32)).view(torch.float32)  # integers keep every bit
         model.write(name, field, values.view(shape))
-
-
-def _new_marker(folder: Path) -> str:
-    marker = folder / f"{DRAFT_PREFIX}{uuid4().hex}"
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-    return marker.name

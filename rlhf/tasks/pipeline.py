@@ -15,6 +15,7 @@ from rlhf.data.prompts import check_sources
 from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
 from rlhf.loop.result import Result
+from rlhf.runs.shared_disk import require_shared
 
 _TITLES = {"sft": "fine-tuning", "reward": "the reward model", "rl": "RL"}
 
@@ -29,7 +30,12 @@ def run_first_stages(
     configs = stage_configs(config, folder)
     with_texts_replaced(configs["rl"], _refuse_objects)
     for stage, own in configs.items():
-        check_sources(own.data, stage)
+        ranks.together(partial(check_sources, own.data, stage))
+    if len(configs) > 1:
+        otherwise = "run the stages one by one, and copy each model to every node"
+        require_shared(
+            folder, ranks, "each stage of a pipeline loads the last one's model from there", otherwise
+        )
     begun = ranks.on_main(lambda: [stage for stage, own in configs.items() if _stored(own).is_file()])
     for number, (stage, own) in enumerate(configs.items(), 1):
         observer.note(f"Stage {number} of {len(configs)}: {_TITLES[stage]}")

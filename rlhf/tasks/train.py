@@ -17,12 +17,13 @@ from rlhf.engine.start import start_engine
 from rlhf.loop.observer import Observer
 from rlhf.loop.recorder import Recorder
 from rlhf.loop.result import Result
-from rlhf.loop.running import run_to_the_end
+from rlhf.loop.running import minding_ranks, run_to_the_end
 from rlhf.loop.task import Task
 from rlhf.loop.trainer import Trainer
 from rlhf.runs.checkpoints import Checkpoints
-from rlhf.runs.folder import FROM_MEMORY, claiming
+from rlhf.runs.folder import FROM_MEMORY, claiming, is_restart
 from rlhf.runs.from_memory import with_paths, written_out
+from rlhf.runs.shared_disk import require_shared
 from rlhf.tasks.pipeline import run_first_stages
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.preparation import prepare_rl
@@ -33,6 +34,7 @@ def observed_run(config: Config, resume: bool, observer: Observer) -> Result:
     engine, notes = start_engine(config)
     for note in notes:
         observer.note(note)
+    resume = resume or engine.ranks.on_main(partial(is_restart, config.output_dir))
     try:
         with claimed(config, resume, engine.ranks) as (config, folder):
             if config.task == "pipeline":
@@ -65,7 +67,10 @@ def claimed(config: Config, resume: bool, ranks: Ranks) -> Iterator[tuple[Config
         folder = ranks.on_main(
             lambda: held.enter_context(claiming(config.output_dir, resume, config.learners))
         )
+        held.enter_context(minding_ranks(folder, ranks, config.train.rank_timeout))
         paths = ranks.on_main(lambda: written_out(config, folder / FROM_MEMORY, resume))
+        if paths:
+            require_shared(folder, ranks, "the objects in the config are read from there", "give paths")
         config = anchored(with_paths(config, paths), [Path.cwd()])
         yield config.model_copy(update={"output_dir": str(folder.absolute())}), folder
 

@@ -53,3 +53,17 @@ def dialogue(chance: random.Random) -> Dialogue:
 
 def _prompt(question: str, task: str, thing: str) -> str:
     return f"\n\nHuman: {question.format(task, thing)}\n\nAssistant:"
+
+
+def preference_pairs() -> list[dict[str, str]]:
+    """Two answers to each prompt. The one with the friendly opening is chosen."""
+    chance, rows = random.Random(0), []
+    for prompt in prompts():
+        bodies: list[str] = []
+        while len(bodies) < 2:
+            bodies += dialogue(chance).answer.removesuffix(MARKER).split(". ")[1:2]
+        chosen, rejected = (body.removesuffix(".") for body in bodies)
+        rows.append(
+            {"prompt": prompt, "chosen": f" Gladly. {chosen}.", "rejected": f" How dull. {rejected}."}
+        )
+    return rows

@@ -237,12 +237,12 @@ def test_bad_flags_are_named(line, message):
         translate(line)
 
 
-@pytest.mark.parametrize(("rank", "lines"), [("0", 1), ("1", 0)])
-def test_main_trains_on_every_rank_and_speaks_on_the_first(monkeypatch, capsys, rank, lines):
+@pytest.mark.parametrize(("rank", "notes"), [("0", 1), ("1", 0)])
+def test_main_trains_on_every_rank_and_each_says_why_it_fails(monkeypatch, capsys, rank, notes):
     runs = []
     training = SimpleNamespace(run_training=lambda *run: runs.append(run) or 3)
     monkeypatch.setitem(sys.modules, "rlhf.cli.training", training)
-    monkeypatch.setattr(deepspeed_chat, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr("rlhf.cli.status._SECONDS_FOR_THE_FIRST_RANK", 0)
     monkeypatch.setenv("RANK", rank)
     monkeypatch.setenv("LOCAL_RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", "4")
@@ -250,7 +250,10 @@ def test_main_trains_on_every_rank_and_speaks_on_the_first(monkeypatch, capsys, 
         monkeypatch.setattr(sys, "argv", ["main.py", *MODELS, *flags])
         with pytest.raises(SystemExit) as ended:
             deepspeed_chat.main()
-        assert (ended.value.code, capsys.readouterr().err.count("\n")) == (status, lines)
+        assert (ended.value.code, capsys.readouterr().err.count("\n")) == (
+            status,
+            1 if status == 2 else notes,
+        )
     ((config, resume),) = runs
     assert (config.train.batch_size, config.data.path, resume) == (64, "a", True)
 

@@ -1,7 +1,5 @@
 """Short runs of the stages before RL."""
 
-import random
-
 from rlhf.config import with_overrides
 from rlhf.loop.observer import Observer
 from rlhf.tasks.train import observed_run
@@ -10,17 +8,7 @@ from tests.data.helpers import write_jsonl
 
 
 def write_pairs(path):
-    """Two of the toy world's answers to each of its prompts. The one with the friendly opening is chosen."""
-    chance, rows = random.Random(0), []
-    for prompt in dialogues.prompts():
-        bodies = []
-        while len(bodies) < 2:
-            bodies += dialogues.dialogue(chance).answer.removesuffix(dialogues.MARKER).split(". ")[1:2]
-        chosen, rejected = (body.removesuffix(".") for body in bodies)
-        rows.append(
-            {"prompt": prompt, "chosen": f" Gladly. {chosen}.", "rejected": f" How dull. {rejected}."}
-        )
-    return write_jsonl(path, rows)
+    return write_jsonl(path, dialogues.preference_pairs())
 
 
 class Listener(Observer):

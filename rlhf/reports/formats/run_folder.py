@@ -17,6 +17,7 @@ from rlhf.reports.log import Ending, Log, LogFile, Row, Rows, Sample, number, nu
 from rlhf.reports.outcome import before_and_after, gain_of, habits_table
 from rlhf.reports.run_findings import diagnose_run
 from rlhf.reports.verdict import has_gained
+from rlhf.runs.pulse import read_stall
 
 METRICS = "metrics.jsonl"
 STATUSES = ("completed", "stopped", "degenerate", "interrupted")
@@ -51,7 +52,8 @@ def diagnose_folder(folder: Path) -> Diagnosis:
     reference = numbers(_document(folder / "reference.json", notes))
     result, settings = _document(folder / "result.json", notes), _settings(folder / "config.yaml")
     evaluation = _evaluation(result, notes)
-    is_live = rows and not result
+    stall = "" if result else read_stall(folder)
+    is_live = rows and not result and not stall
     log = Log(
         folder,
         "rlhf run",
@@ -64,9 +66,10 @@ def diagnose_folder(folder: Path) -> Diagnosis:
         evaluation=evaluation,
         settings=settings,
         live=read_live(folder, rows[-1].step, rows[-1].values.get("reward")) if is_live else None,
+        stall=stall,
         notes=notes,
     )
-    if log.guarded and log.ending is None and log.live is None:
+    if log.guarded and log.ending is None and log.live is None and not stall:
         log.notes.append("There is no result.json: the run is still going, or was killed.")
     return diagnose_run(log)
 
