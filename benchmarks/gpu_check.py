@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu import paths, runs
+from benchmarks.gpu import paths, runs, serving
 from benchmarks.gpu.bench import DEVICE, Bench
 from benchmarks.measuring import quieten
 
@@ -26,6 +26,7 @@ SECTIONS = {
     "steps": runs.steps,
     "recovery": runs.recovery,
     "zero": runs.zero,
+    "vllm": serving.vllm,
 }
 
 

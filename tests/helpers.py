@@ -98,7 +98,7 @@ def trainer_for(config, resume=False, engine=None):
 def train_with(config, before_step, resume=False, engine=None):
     """Calls `before_step(trainer, step)` ahead of each step, to inject a fault."""
     trainer = trainer_for(config, resume, engine)
-    with closing(trainer.recorder):
+    with closing(trainer.task), closing(trainer.recorder):
         return finish(
             trainer.supervisor, trainer.run(lambda: bool(before_step(trainer, trainer.progress.step + 1)))
         )

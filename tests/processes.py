@@ -10,8 +10,8 @@ import psutil
 
 from rlhf.cli import main
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     ["rlhf.cli.commands", "rlhf.tasks.train", "transformers.models.opt.modeling_opt", "matplotlib.figure"]
 )
 PATIENCE_SECONDS = 300
@@ -21,7 +21,7 @@ class Command:
     def __init__(self, log, *arguments, stdout=None, spare_memory=None, **variables):
         """`stdout` is a path to write to in place of the log, or "closed" for a pipe that nobody reads."""
         self._log = log
-        self._process = _FORKS.Process(
+        self._process = FORKS.Process(
             target=_run, args=(log, list(map(str, arguments)), stdout, spare_memory, variables), daemon=True
         )
         self._process.start()

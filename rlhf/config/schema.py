@@ -11,6 +11,7 @@ from rlhf.config.groups import GroupConfig
 from rlhf.config.pipeline import STAGES, PipelineConfig, Stage, shares_of
 from rlhf.config.reward import JUNK_KINDS, ONE_KIND, JunkKind, RewardConfig
 from rlhf.config.section import Location, NamesModel, Section
+from rlhf.config.vllm import VLLMConfig
 from rlhf.core.findings import ADVICE, WARNINGS
 
 FULL_LEARNING_RATE = 1e-5
@@ -115,6 +116,10 @@ class ReferenceConfig(NamesModel):
     """Keep it in host memory between uses."""
 
 
+WHERE_TO_SAMPLE = {"engine", "url"}
+"""The keys of `generation` that a run may change and still have the same scores."""
+
+
 class GenerationConfig(Section):
     max_answer_tokens: int = Field(default=256, ge=1)
     """An answer is cut off here."""
@@ -133,6 +138,29 @@ class GenerationConfig(Section):
     """[Texts that end an answer](models.md#where-an-answer-ends), of any number of tokens."""
     end_markers: list[str] = Field(default_factory=list)
     """More spelled-out end markers, which count as no content."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """What samples the answers: our own decoder, or [vLLM](vllm.md)."""
+    url: str | list[str] | None = None
+    """A running vLLM server, or several. It implies `engine: vllm`. Without it the run starts one."""
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url or []
+
+    @model_validator(mode="after")
+    def _engine_can_sample_this(self) -> Self:
+        if self.urls and "engine" not in self.model_fields_set:
+            self.engine = "vllm"
+        if self.engine == "builtin" and self.urls:
+            raise ValueError("url is the address of a vLLM server; set engine: vllm, or url: null")
+        if not all(url.startswith(("http://", "https://")) for url in self.urls):
+            raise ValueError("url must start with http:// or https://")
+        if self.engine == "vllm" and (self.top_k or self.top_p < 1):
+            raise ValueError(
+                "vLLM does not say which tokens top_k and top_p left, so training could not match its "
+                "sampling. Set top_k: 0 and top_p: 1, and lower the temperature if you need to"
+            )
+        return self
 
 
 class TrainConfig(Section):
@@ -142,6 +170,8 @@ class TrainConfig(Section):
     """Replaces `steps`: go through the prompts this many times."""
     stop_after: int | None = Field(default=None, ge=1)
     """Finish after this many applied steps, without shortening the schedule."""
+    steps_ahead: int = Field(default=0, ge=0, le=1)
+    """With 1, the next batch is sampled and scored [while this one trains](vllm.md#one-step-ahead)."""
     batch_size: int = Field(default=8, ge=1)
     """Answers a step, over all ranks. Under `grpo` and `rloo` the default is four groups."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
@@ -290,6 +320,7 @@ class Config(Section):
     pretrain: PretrainConfig = Field(default_factory=PretrainConfig)
     goal: GoalConfig = Field(default_factory=GoalConfig)
     generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    vllm: VLLMConfig = Field(default_factory=VLLMConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     ppo: PPOConfig = Field(default_factory=PPOConfig)
     group: GroupConfig = Field(default_factory=GroupConfig)
@@ -353,6 +384,15 @@ class Config(Section):
             )
         if (generation.min_answer_tokens or 0) > generation.max_answer_tokens:
             raise ValueError("generation.min_answer_tokens is above generation.max_answer_tokens; lower it")
+        if self.train.steps_ahead and generation.engine == "builtin" and self.task in ("rl", "pipeline"):
+            raise ValueError(
+                "train.steps_ahead needs a sampler that works while the actor trains. Set generation.engine: "
+                "vllm, or train.steps_ahead: 0"
+            )
+        if self.train.steps_ahead and self.vllm.sleep:
+            raise ValueError(
+                "a server that samples ahead never sleeps; remove vllm.sleep or train.steps_ahead"
+            )
         if self.ppo.minibatches > self.train.batch_size:
             raise ValueError("ppo.minibatches is above train.batch_size, so one would be empty; lower it")
         if extra := self.train.batch_size % self.answers_per_prompt:

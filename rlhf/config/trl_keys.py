@@ -29,5 +29,11 @@ TRL_KEYS = {
     "reward_funcs": "reward.function",
     "reward_weights": "reward.sum",
     "ds3_gather_for_generation": "train.gather_for_rollout",
+    "use_vllm": "generation.engine",
+    "vllm_mode": "generation.url",
+    "vllm_server_base_url": "generation.url",
+    "vllm_gpu_memory_utilization": "vllm.memory_share",
+    "vllm_enable_sleep_mode": "vllm.sleep",
+    "vllm_importance_sampling_cap": "vllm.max_weight",
     "save_steps": "checkpoint.every",
 }

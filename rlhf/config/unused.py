@@ -3,7 +3,18 @@
 from rlhf.config.reward import RewardConfig
 from rlhf.config.schema import Config, CriticConfig, PPOConfig, TrainableReward
 
-RL_SECTIONS = ("algorithm", "critic", "reference", "pretrain", "goal", "generation", "ppo", "group", "kl")
+RL_SECTIONS = (
+    "algorithm",
+    "critic",
+    "reference",
+    "pretrain",
+    "goal",
+    "generation",
+    "vllm",
+    "ppo",
+    "group",
+    "kl",
+)
 REWARD_TRAINING_KEYS = TrainableReward.model_fields.keys() - RewardConfig.model_fields.keys()
 _FOR_A_CRITIC = {"value_clip", "gamma", "gae_lambda", "whiten"}
 
@@ -13,7 +24,8 @@ def unused_settings(config: Config) -> list[str]:
     changed = config.model_dump(exclude_defaults=True)
     if config.task == "rl":
         trained = [f"reward.{key}" for key in changed["reward"] if key in REWARD_TRAINING_KEYS]
-        return _of_other_algorithms(config) + trained
+        unserved = ["vllm"] if changed.get("vllm") and config.generation.engine != "vllm" else []
+        return _of_other_algorithms(config) + trained + unserved
     if changed.get("critic") == {"lora_rank": config.actor.lora_rank}:
         del changed["critic"]
     sections = [*RL_SECTIONS, "pipeline", *(["reward"] if config.task == "sft" else [])]

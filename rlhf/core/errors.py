@@ -5,8 +5,16 @@ class InputError(ValueError):
     """A config, file, model or service cannot be used. The message names the cause and the fix. Exit 2."""
 
 
-class RewardError(InputError):
-    """The reward gave no usable reply. A run saves a checkpoint before it raises this."""
+class Outage(InputError):
+    """Something that a step needs is gone. A run saves a checkpoint before it raises this."""
+
+
+class RewardError(Outage):
+    """The reward gave no usable reply."""
+
+
+class ServerError(Outage):
+    """The server that samples cannot be used."""
 
 
 class StorageError(InputError):

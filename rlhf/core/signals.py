@@ -1,5 +1,6 @@
 """A signal ends a run after its current step, or sooner if that step is waiting for a user's code."""
 
+import math
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ from rlhf.core.errors import RewardError
 T = TypeVar("T")
 
 GRACE_SECONDS = 3.0
-"""After a signal, a reward has this long to reply."""
+"""After a signal, a reward or a server has this long to reply."""
 _FIRST_NOTE_SECONDS, _SECONDS_BETWEEN_NOTES = 10, 15
 _WARNINGS_OF_AN_END = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 """From a lost terminal or a scheduler. `nohup` and a program's own handlers keep their say over these."""
@@ -45,6 +46,11 @@ def _handling(numbers: Iterable[int], handle: Callable[[int], object]) -> Iterat
             signal.signal(number, handler)
 
 
+def is_overdue() -> bool:
+    """Whether a signal has waited long enough for whatever the run is waiting for."""
+    return time.monotonic() - min(caught.copy().values(), default=math.inf) > GRACE_SECONDS
+
+
 class _GivenUp(BaseException):
     """Not an Exception, which a user's loop of retries would swallow."""
 
@@ -68,7 +74,7 @@ def wait_for(what: str, work: Callable[[], T], note: Callable[[str], None], limi
             waited = time.monotonic() - start
             if limit and waited > limit:
                 why = f"within reward.time_limit, {limit:g} s. Mend it, or raise the limit."
-            elif caught and time.monotonic() - min(caught.copy().values()) > GRACE_SECONDS:
+            elif is_overdue():
                 why = "in time, and was given up on."
             elif waited > next_note:
                 note(f"Waiting for {what}: {waited:.0f} s so far.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,17 @@ BUCKET_ELEMENTS = 50_000_000
 """Ranks gather and reduce this many weights at a time."""
 LIVE_ELEMENTS = 1_000_000_000
 """ZeRO-3 fetches ahead, and keeps what the backward pass needs first, until this many weights are whole."""
+
+
+class Version(NamedTuple):
+    """Tells a learner's weights from all that it has held before in this process."""
+
+    rewrites: int
+    updates: int
+
+    def follows(self, earlier: "Version") -> bool:
+        """Whether training alone led from those weights to these, with no rollback in between."""
+        return self.rewrites == earlier.rewrites
 
 
 class Placed(Protocol):
@@ -49,6 +60,9 @@ class Learner(Placed, Protocol):
     """Of the trainable tensors, by name."""
     fields: tuple[str, ...]
     updates: int
+
+    @property
+    def version(self) -> Version: ...
 
     def backward(self, loss: Tensor) -> None:
         """Add this rank's part of a loss that is summed over all ranks."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig, TrainConfig
-from rlhf.engine.base import WEIGHT, Learner, Placed
+from rlhf.engine.base import WEIGHT, Learner, Placed, Version
 from rlhf.engine.cpu.gradients import GradientBlock
 from rlhf.engine.cpu.linear import limit_kernel_caches, speed_up_linear_layers
 from rlhf.engine.experts import compute_in, find_experts, rounded, router_weights
@@ -126,7 +126,11 @@ class PlainLearner(PlainModel):
         self._optimizer = AdamW(module, settings.weight_decay, ema_decay)
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self.fields = (WEIGHT, *self._optimizer.fields)
-        self.updates = 0
+        self.updates = self._rewrites = 0
+
+    @property
+    def version(self) -> Version:
+        return Version(self._rewrites, self.updates)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.engine.loss_scale.value).backward()
@@ -160,6 +164,7 @@ class PlainLearner(PlainModel):
         return weight.detach() if field == WEIGHT else self._optimizer.state_of(weight)[field]
 
     def write(self, name: str, field: str, value: Tensor) -> None:
+        self._rewrites += 1
         self.read(name, field).copy_(value)
 
     def frozen_tensors(self) -> Iterator[tuple[str, Tensor]]:

@@ -14,7 +14,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 
 from rlhf.config.schema import LearnerConfig
-from rlhf.engine.base import BUCKET_ELEMENTS, LIVE_ELEMENTS, WEIGHT, Learner, Placed
+from rlhf.engine.base import BUCKET_ELEMENTS, LIVE_ELEMENTS, WEIGHT, Learner, Placed, Version
 from rlhf.engine.cpu.heap import return_freed_memory
 from rlhf.engine.gathering import buckets, fits_when_gathered, gathered, whole
 from rlhf.engine.optimizer import AdamW, Update
@@ -196,7 +196,7 @@ class ZeroLearner(ZeroModel):
         self.shapes = {name: weight.shape for name, weight in self._weights.items()}
         self._optimizer = AdamW(module, settings.weight_decay, ema_decay)
         self.fields = (WEIGHT, *self._optimizer.fields)
-        self.updates = 0
+        self.updates = self._rewrites = 0
         offload = "offload_optimizer" if settings.offload_optimizer else None
         exact = {n: w.data for n, w in self._weights.items() if engine.dtype not in (w.dtype, torch.float32)}
         super().__init__(engine, module, settings.zero_stage, self._optimizer, offload)
@@ -244,7 +244,12 @@ class ZeroLearner(ZeroModel):
         self._create_state()
         return fragments.safe_get_full_optimizer_state(self._weights[name], field)
 
+    @property
+    def version(self) -> Version:
+        return Version(self._rewrites, self.updates)
+
     def write(self, name: str, field: str, value: Tensor) -> None:
+        self._rewrites += 1
         weight, value = self._weights[name], value.to(self.device)
         if field == WEIGHT:
             fragments.safe_set_full_fp32_param(weight, value)
@@ -298,6 +303,7 @@ class ShardedLearner(ZeroLearner):
         return shard.detach()[: len(self._own_part(weight))]
 
     def write_shard(self, name: str, field: str, values: Tensor) -> None:
+        self._rewrites += 1
         weight: Any = self._weights[name]
         shard = nn.functional.pad(values.to(self.device), (0, len(weight.ds_tensor) - len(values)))
         if field == WEIGHT:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median, mode
-from typing import Literal
+from typing import Any, Literal
 
 from rlhf.config import Config
 from rlhf.core.estimate import Estimate
@@ -17,6 +17,7 @@ Effect = Literal["warn", "probe", "rollback", "stop"]
 
 CRITIC_LOSS_LIMIT = 200.0
 """Returns are in σ, so this is a value that is off by 20σ."""
+_LEAST_MEAN_WEIGHT = 0.5
 SHORT_IS_WANTED = "If short answers are wanted, set goal.answer_words, as in [1, 5]"
 _REPEATS_ARE_WANTED = "If repeats are wanted, set guards.warn_only to [repetition]"
 
@@ -91,10 +92,22 @@ def never_scored(history: History, step: int) -> list[Finding]:
     return [Finding("non_finite", step, seen)]
 
 
+def has_lost_its_weight(row: dict[str, Any]) -> bool:
+    """Unbounded importance weights have a mean of 1. What is missing is where the sampler seldom goes."""
+    return bool(row.get("importance_weight", 1) < _LEAST_MEAN_WEIGHT)
+
+
 def lasting_mismatch(history: History, step: int) -> list[Finding]:
     recent = history.mismatches
     if not recent[-1] or (sum(recent[-3:]) < 3 and sum(recent) < 5):
         return []
+    if has_lost_its_weight(history.now.row):
+        seen = (
+            f"The answers' importance weights have a mean of {history.now.row['importance_weight']:.2g}, not "
+            "1: what samples is too far from the actor to teach it. Lower actor.learning_rate, or set "
+            "train.steps_ahead=0."
+        )
+        return [Finding("sampler_mismatch", step, seen)]
     seen = (
         f"Sampling and training log-probabilities differ by {history.now.row['logprob_mismatch']:.2g}, "
         f"as in {sum(recent)} of the last {len(recent)} steps"

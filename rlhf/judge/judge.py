@@ -27,7 +27,7 @@ _ROUNDS: dict[Look, tuple[float, ...]] = {
 """The answers of each kind after each round, in multiples of `guards.probe_answers`."""
 _FEWEST_PROMPTS = 12
 """Sameness cannot be told from a handful, so training prompts fill up a smaller held-out set."""
-_RUN_ON_TOKENS = 32
+RUN_ON_TOKENS = 32
 """People decode past the training limit, where a loop shows that the limit had cut off."""
 
 Surveyed = tuple[Survey, Rollout]
@@ -115,7 +115,7 @@ class Judge:
         else:
             prompts = [self._admitting[index % len(self._admitting)] for index in range(start, end)]
             unasked = self._admitting[start:end]
-        answers, greedy = sampler.sampled_and_greedy(model, prompts, stream, start, unasked, _RUN_ON_TOKENS)
+        answers, greedy = sampler.sampled_and_greedy(model, prompts, stream, start, unasked, RUN_ON_TOKENS)
         others = ranks.share([*prompts[1:], prompts[0]])
         misplaced = [replace(answer, prompt=other) for answer, other in zip(answers, others, strict=True)]
         # In one pass, which computes each prompt once for its own answer and its neighbour's.

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 from rlhf.core import signals
-from rlhf.core.errors import RewardError
+from rlhf.core.errors import Outage
 from rlhf.engine.ranks import Ranks
 from rlhf.engine.relay import relaying
 from rlhf.engine.watch import naming_the_lost, trouble, watching
@@ -28,6 +28,7 @@ def run_to_the_end(trainer: Trainer) -> Result:
     recorder, ranks = trainer.recorder, trainer.task.engine.ranks
     observer, stop, outage = recorder.observer, None, None
     with (
+        closing(trainer.task),
         closing(recorder),
         closing(trainer.timeline.checkpoints),
         signals.catching_signals() as numbers,
@@ -37,7 +38,7 @@ def run_to_the_end(trainer: Trainer) -> Result:
         recorder.started(trainer.progress.step, trainer.total_steps)
         try:
             stop = trainer.run(lambda: any(ranks.gather(bool(signals.caught) or observer.has_seen_enough)))
-        except RewardError as error:
+        except Outage as error:
             outage = error
         if any(ranks.gather(observer.failure is not None)):
             suspended = _suspend(trainer, "A callback failed.", exit_code=1)
@@ -48,7 +49,7 @@ def run_to_the_end(trainer: Trainer) -> Result:
                 cause = f"Interrupted by {signal.Signals(number).name}. {outage or ''}"
                 return _suspend(trainer, cause.strip(), 128 + number)
             if outage:
-                raise RewardError(_suspend(trainer, str(outage), exit_code=2).message) from outage
+                raise type(outage)(_suspend(trainer, str(outage), exit_code=2).message) from outage
             observer.note(f"A callback ended the run after step {trainer.progress.step}.")
         observer.ending()
         result = finish(trainer.supervisor, stop)

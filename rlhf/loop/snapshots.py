@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rlhf.config import Config
+from rlhf.config.schema import WHERE_TO_SAMPLE
 from rlhf.core.countdown import clock
 from rlhf.core.findings import Finding
 from rlhf.engine.base import WEIGHT
@@ -252,7 +253,10 @@ def _scored_by(config: Config) -> str:
     how_called = dict.fromkeys(("concurrency", "on_error", "max_skipped_share", "judge"), True)
     settings = config.model_dump_json(
         include={"generation": True, "eval": {"answers", "reward"}},
-        exclude={"eval": {"reward": {**how_called, "sum": {"__all__": how_called}}}},
+        exclude={
+            "generation": WHERE_TO_SAMPLE,
+            "eval": {"reward": {**how_called, "sum": {"__all__": how_called}}},
+        },
     )
     sources = config.eval.reward.sources if config.eval.reward else []
     judges = "".join(str(source.judge.identity) for source in sources if source.judge)

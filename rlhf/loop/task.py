@@ -24,6 +24,7 @@ class StepPlan:
     learning_rate_factor: float
     tightness: int = 0
     """How far the guards have tightened."""
+    is_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,3 +91,7 @@ class Task(Protocol):
         ...
 
     def export(self, learner: str, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        """Ends whatever it has started outside this process. Unlike the others, it is not collective."""
+        ...

@@ -72,9 +72,8 @@ class Trainer:
         progress, train, guards = self.progress, self.config.train, self.supervisor.state
         number = progress.step + 1
         factor = learning_rate_factor(train.schedule, number, train.warmup_steps, self.total_steps)
-        step = self.task.step(
-            StepPlan(number, progress.position, factor * guards.learning_rate_scale, guards.tightness)
-        )
+        factor, is_last = factor * guards.learning_rate_scale, number >= self.total_steps
+        step = self.task.step(StepPlan(number, progress.position, factor, guards.tightness, is_last))
         progress.step, progress.position = number, progress.position + train.batch_size
         if step.row["applied"]:
             progress.applied_steps, progress.weights_step = progress.applied_steps + 1, number

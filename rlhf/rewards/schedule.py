@@ -59,23 +59,22 @@ class Schedule:
         self, parts: Sequence[Part], at_once: int | None, ranks: Ranks, note: Callable[[str], None]
     ) -> None:
         self._at_once, self._ranks, self._note = at_once or len(parts), ranks, note
-        self._models = [part for part in parts if part.settings.model]
-        self._in_main = [p for p in parts if not p.may_leave_main_thread and not p.settings.model]
-        self._remote = [p for p in parts if p.may_leave_main_thread and not p.settings.function]
-        self._threaded = [p for p in parts if p.may_leave_main_thread and p.settings.function]
         self._drew_random_numbers = self._has_said_so = False
 
     def run(self, work: dict[Part, Work]) -> dict[Part, Outcome]:
         """Collective: all such calls are made here, in the main thread and in one order."""
-        running = self._start(self._remote, work)
+        in_main = [part for part in work if not part.may_leave_main_thread and not part.settings.model]
+        remote = [part for part in work if part.may_leave_main_thread and not part.settings.function]
+        running = self._start(remote, work)
         try:
             # These end before any function starts in a thread, so the random numbers that they draw are safe.
-            outcomes = self._ranks.together(partial(self._in_turn, self._in_main, work))
-            before = _RandomState() if self._threaded else None
+            outcomes = self._ranks.together(partial(self._in_turn, in_main, work))
+            before = _RandomState() if _threaded(work) else None
             if not self._drew_random_numbers:
-                running |= self._start(self._threaded, work)
-            for part in self._models:
-                outcomes[part] = self._ranks.together(partial(part.run, work[part], 1))
+                running |= self._start(_threaded(work), work)
+            for part in work:
+                if part.settings.model:
+                    outcomes[part] = self._ranks.together(partial(part.run, work[part], 1))
             return outcomes | self._ranks.together(partial(self._finish, running, work, before))
         finally:
             threads.cancel(list(running.values()))
@@ -98,7 +97,7 @@ class Schedule:
         if before and (self._drew_random_numbers or before.has_moved):
             # Threads draw in any order. Scored in turn, the batch is the same in every run and resume.
             before.restore()
-            outcomes |= self._in_turn(self._threaded, work)
+            outcomes |= self._in_turn(_threaded(work), work)
             self._drew_random_numbers = before.has_moved
             if not self._has_said_so:
                 self._has_said_so = True
@@ -108,6 +107,10 @@ class Schedule:
                     "random.Random(answer), or set concurrency: 1 on its part of the sum."
                 )
         return outcomes
+
+
+def _threaded(work: dict[Part, Work]) -> list[Part]:
+    return [part for part in work if part.may_leave_main_thread and part.settings.function]
 
 
 class _RandomState:

@@ -21,6 +21,7 @@ from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine, Placed
 from rlhf.guards.monitor import SKIPPED_ANSWERS
 from rlhf.models import files
+from rlhf.rewards.ahead import Ahead
 from rlhf.rewards.function import FunctionReward
 from rlhf.rewards.llm_judge import Group, JudgeReward
 from rlhf.rewards.reward_model import ModelReward
@@ -79,6 +80,7 @@ class Reward:
             self._parts.append(Part(name, settings, source, context, *limits))
         self.models: list[Placed] = [p.source.model for p in self._parts if isinstance(p.source, ModelReward)]
         self._schedule = Schedule(self._parts, reward.concurrency, engine.ranks, note)
+        self._ahead = Ahead(self._parts, note) if config.train.steps_ahead else None
         self._skips = Skips(section, reward.max_skipped_share, note) if reward.on_error == "skip" else None
         self._retried, self._next_notice = Counter[str](), 1
         self._comparing = [p for p in self._parts if p.settings.judge and p.settings.judge.mode == "compare"]
@@ -118,6 +120,14 @@ class Reward:
         np.random.seed(value)
         torch.manual_seed(value)
 
+    def score_ahead(
+        self, step: int, prompts: Sequence[Prompt], texts: list[str], tokens: list[list[int]]
+    ) -> None:
+        """Begins on a step's whole batch, for `score` to find. On the main rank alone, from any thread."""
+        assert self._ahead is not None
+        groups = [Group(prompts[rows[0]], [texts[row] for row in rows]) for rows in self._group_rows(prompts)]
+        self._ahead.begin(step, tokens, self._work(Batch(prompts, texts, tokens), groups))
+
     def score_answers(self, own: Sequence[Answer]) -> Scores:
         return self.score([a.prompt for a in own], [a.text for a in own], [a.tokens for a in own])
 
@@ -151,18 +161,18 @@ class Reward:
 
     def _score(self, own: Batch, in_groups: bool) -> tuple[Scores, list[Failure | None]]:
         """Also returns why each answer was skipped, if it was."""
-        work: dict[Part, Work] = {part: partial(part.source.score, *own) for part in self._parts}
         comparing = self._comparing if in_groups else []
-        groups, compared_rows = self._dealt_groups(own) if comparing else ([], [])
-        for part in comparing:
-            assert isinstance(part.source, JudgeReward)
-            work[part] = partial(part.source.score_groups, groups)
+        groups, compared_rows = self._dealt_groups(own) if comparing else (None, [])
+        early = self._scored_ahead(own) if in_groups else {}
+        work = {part: work for part, work in self._work(own, groups).items() if part.name not in early}
         outcomes = self._schedule.run(work)
         by_part: dict[str, list[Score]] = {}
         figures: dict[str, list[float | None]] = {}
         for part in self._parts:
-            by_rank = self._ranks.gather(outcomes[part])
-            if part in comparing:
+            by_rank = [early[part.name]] if part.name in early else self._ranks.gather(outcomes[part])
+            if part.name in early:
+                by_part[part.name] = by_rank[0].scores
+            elif part in comparing:
                 placed = dict(zip(compared_rows, (s for each in by_rank for s in each.scores), strict=True))
                 by_part[part.name] = [placed[row] for row in range(len(placed))]
             else:
@@ -177,11 +187,27 @@ class Reward:
         sources = {name: [_weighted([score], [1.0]) for score in scores] for name, scores in parts.items()}
         return Scores(total, (parts if self._is_sum else {}) | figures, sources), failures
 
+    def _work(self, batch: Batch, groups: list[Group] | None) -> dict[Part, Work]:
+        """Without `groups`, a judge that compares grades each answer alone."""
+        work: dict[Part, Work] = {part: partial(part.source.score, *batch) for part in self._parts}
+        for part in self._comparing if groups is not None else ():
+            assert isinstance(part.source, JudgeReward) and groups is not None
+            work[part] = partial(part.source.score_groups, groups)
+        return work
+
+    def _scored_ahead(self, own: Batch) -> dict[str, Outcome]:
+        if not self._ahead:
+            return {}
+        return self._ranks.on_main(partial(self._ahead.take, self._step, self._ranks.join(own.tokens)))
+
+    def _group_rows(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        keyed = groupby(range(len(prompts)), lambda row: (row // self._group_size, prompts[row].tokens))
+        return [list(rows) for _, rows in keyed]
+
     def _dealt_groups(self, own: Batch) -> tuple[list[Group], list[int]]:
         """A group lies across ranks. Returns the whole ones for this rank, and all rows, rank by rank."""
         whole, ranks = self._ranks.join(list(zip(own.prompts, own.answers, strict=True))), self._ranks
-        keyed = groupby(range(len(whole)), lambda row: (row // self._group_size, whole[row][0].tokens))
-        groups = [list(rows) for _, rows in keyed]
+        groups = self._group_rows([prompt for prompt, _ in whole])
         dealt = [Group(whole[rows[0]][0], [whole[row][1] for row in rows]) for rows in ranks.share(groups)]
         return dealt, [
             row for rank in range(ranks.size) for rows in groups[rank :: ranks.size] for row in rows

@@ -3,18 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.data.prompt import Prompt
-from rlhf.engine.base import Placed
+from rlhf.engine.base import Placed, Version
 from rlhf.guards.reading import AnswerStats
 from rlhf.models.batch import Span, micro_batches
 from rlhf.models.logits import Outputs, cross_entropy
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.kept import Spooled
+
+
+class Served(NamedTuple):
+    logprobs: Tensor  # [tokens]
+    """Under the distribution that the server drew from."""
+    version: Version
+    """Of the weights that it held."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,18 @@ class Answer:
     finite: bool
     """False if the logits were not: the tokens then mean nothing."""
     logprobs: Tensor  # [tokens]
+    """By the model as it was when the answer was handed over."""
     levels: Tensor  # [tokens]: the floor's level at each
     floored: list[int]
     """The positions at which that level is above 0."""
     kept: Tensor | Spooled | None  # [tokens, vocabulary / 8]
+    served: Served | None = None
+    """None if that model drew the tokens itself."""
+
+    @property
+    def log_weights(self) -> Tensor:
+        """How much likelier each token is to the model than it was to what drew it."""
+        return self.logprobs - (self.served.logprobs if self.served else self.logprobs)
 
     @property
     def span(self) -> Span:

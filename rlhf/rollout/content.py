@@ -12,6 +12,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,11 @@ def _letters(text: str) -> str:
 def _is_part_of_a_word(text: str) -> bool:
     """Some of a character's bytes, or a vowel sign."""
     return any(character == "\ufffd" or unicodedata.category(character)[0] == "M" for character in text)
+
+
+def _may_overlap(one: str, other: str) -> bool:
+    at_an_end = (other.startswith(one[at:]) or other.endswith(one[: at + 1]) for at in range(len(one)))
+    return one in other or other in one or any(at_an_end)
 
 
 class Vocabulary:
@@ -110,6 +116,24 @@ class Vocabulary:
         known = [i for i in answer if self._texts[i] and i not in self._unspelled]
         before, whole = self.tokenizer.batch_decode([tail, tail + known])
         return str(whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(known))
+
+    def answer(self, prompt: list[int], answer: list[int]) -> tuple[str, str]:
+        """Its text up to any stop string, and that string if it closes a tag."""
+        text = self.text(prompt, answer)
+        return self.stops.split(text) if self.stops else (text, "")
+
+    def length_until_end(self, answer: list[int]) -> int | None:
+        """With the first token that ends it, if one does."""
+        stop = self.stops.first_found(answer) if self.stops else None
+        ends = (at for at, token in enumerate(answer) if at == stop or token in self.end_ids)
+        return next((at + 1 for at in ends), None)
+
+    @cached_property
+    def plain_stop_strings(self) -> list[str]:
+        """Those that are found in the same places if the special tokens are spelled out too."""
+        special = [self._texts[i] for i in self._unspelled if i < self.size and self._texts[i]]
+        strings = self.stops.strings if self.stops else []
+        return [string for string in strings if not any(_may_overlap(string, text) for text in special)]
 
     def words(self, text: str) -> list[str]:
         return words(text, [*self.markers, *self.tags.values()])

@@ -32,12 +32,15 @@ class Floor:
 
     def __init__(self, vocabulary: Vocabulary, tokens: int, spelled_markers: Sequence[str] = ()) -> None:
         """A model that ends by spelling a marker is kept from starting one: after it comes only junk."""
-        self.tokens = tokens
         ending = vocabulary.is_end.clone()
         for marker in spelled_markers:
             ending[vocabulary.openers(marker)] = True
-        by_kind = ending | vocabulary.stops.completing if vocabulary.stops else ending[None]
-        nothing = torch.zeros_like(ending)[None]
+        self._block(
+            vocabulary, tokens, ending | vocabulary.stops.completing if vocabulary.stops else ending[None]
+        )
+
+    def _block(self, vocabulary: Vocabulary, tokens: int, by_kind: Tensor) -> None:
+        self.tokens, nothing = tokens, torch.zeros_like(by_kind[:1])
         self.ending_ids = by_kind.any(0).nonzero()[:, 0]
         self.ends = torch.cat([nothing, by_kind.repeat_interleave(2, 0)])[:, self.ending_ids]
         """[levels, ending ids]: those that each level blocks."""
@@ -49,7 +52,7 @@ class Floor:
         return self.tokens > 0 and (not levels.is_cpu or bool(levels.numpy().any()))
 
     def levels(
-        self, counter: ContentCounter, tokens_left: Tensor, stops: StopWatcher | None = None
+        self, counter: ContentCounter, position: Tensor, tokens_left: Tensor, stops: StopWatcher | None
     ) -> Tensor:
         content = counter.content
         if not self.tokens:
@@ -61,3 +64,15 @@ class Floor:
             return torch.where(no_time, 2, (content < self.tokens).long()) * is_open
         level = torch.where(no_time, 2, (stops.without_stop(content) < self.tokens).long()) * is_open
         return level + 2 * stops.kind * (level > 0)
+
+
+class TokenFloor(Floor):
+    """What a server's minimum length does: no end token among the first few, whatever those are."""
+
+    def __init__(self, vocabulary: Vocabulary, tokens: int) -> None:
+        self._block(vocabulary, tokens, vocabulary.is_end[None])
+
+    def levels(
+        self, counter: ContentCounter, position: Tensor, tokens_left: Tensor, stops: StopWatcher | None
+    ) -> Tensor:
+        return (position < self.tokens).long()

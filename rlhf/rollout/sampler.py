@@ -14,12 +14,11 @@ from rlhf.engine.base import Placed
 from rlhf.engine.ranks import Ranks
 from rlhf.guards.reading import AnswerStats, Reading
 from rlhf.models import files
-from rlhf.models.room import answers_at_once
 from rlhf.rollout.answer import Answer, Replay, replay_each
+from rlhf.rollout.backend import Backend, Decoding, Order, WhenSampled
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.distribution import Distribution, early_end
 from rlhf.rollout.floor import Floor
-from rlhf.rollout.generate import generate
 from rlhf.rollout.tape import Seed
 
 
@@ -59,6 +58,7 @@ class Sampler:
     def __init__(self, config: Config, ranks: Ranks, vocabulary: Vocabulary, reference: Placed) -> None:
         self.ranks, self.vocabulary, self.reference = ranks, vocabulary, reference
         self._config = config
+        self.backend: Backend = Decoding(config, ranks, vocabulary)
         # Under top-k, top-p or greedy decoding a collapsed actor has no choice left, and so shows no KL.
         free = {"top_k": 0, "top_p": 1.0, "temperature": config.generation.temperature or 1.0}
         self.unaided = Distribution(config.generation.model_copy(update=free), Floor(vocabulary, 0))
@@ -78,10 +78,21 @@ class Sampler:
     ) -> Rollout:
         """By default with no floor. Answers at one position of a stream share their random numbers."""
         distribution = distribution or self.unaided
-        answers = self._generate(model, prompts, self._seeds(prompts, stream, start), distribution)
+        answers = self.backend.answers(model, self._order(prompts, stream, start, distribution))
         with_kl = with_reference and model is not self.reference
         reference = self.replay_reference(answers, distribution) if with_kl else []
         return self.gathered(prompts, answers, reference, with_kl, distribution)
+
+    def look_ahead(
+        self,
+        prompts: Sequence[Prompt],
+        stream: Stream,
+        start: int,
+        distribution: Distribution,
+        then: WhenSampled,
+    ) -> None:
+        """The actor's rollout of these may begin now, with its present weights."""
+        self.backend.begin(self._order(prompts, stream, start, distribution), then)
 
     def sampled_and_greedy(
         self,
@@ -103,7 +114,7 @@ class Sampler:
             longest = max(len(prompt.tokens) for prompt in everything)
             run_on = max(0, min(run_on, context - longest - self.unaided.settings.max_answer_tokens))
         seeds = [*self._seeds(prompts, stream, start), *[None] * len(padded)]
-        answers = self._generate(model, everything, seeds, self.unaided, run_on if padded else 0)
+        answers = self.backend.answers(model, Order(everything, seeds, self.unaided, run_on if padded else 0))
         own = len(prompts) // self.ranks.size
         greedy = self.ranks.join([self._reading(answer) for answer in answers[own:]])
         return answers[:own], greedy[: len(distinct)]
@@ -136,25 +147,11 @@ class Sampler:
     def _seeds(self, prompts: Sequence[Prompt], stream: Stream, start: int) -> list[Seed]:
         return [(self._config.seed, int(stream), start + index) for index in range(len(prompts))]
 
-    def _generate(
-        self,
-        model: Placed,
-        prompts: Sequence[Prompt],
-        seeds: Sequence[Seed],
-        distribution: Distribution,
-        run_on: int = 0,
-    ) -> list[Answer]:
-        """This rank's share. Equal prompts share a batch, and so do those of like length."""
-        module, longest = model.module, max(len(prompt.tokens) for prompt in prompts)
-        shape, on_cpu = module.transformer.config, model.device.type == "cpu"
-        at_once = answers_at_once(self._config, shape, on_cpu, self.ranks.size, longest, module.packed)
-        prompts, seeds = self.ranks.share(prompts), self.ranks.share(seeds)
-        order = sorted(range(len(prompts)), key=lambda row: (len(prompts[row].tokens), prompts[row].tokens))
-        in_order = [prompts[row] for row in order], [seeds[row] for row in order]
-        with model.inference(many_passes=True):
-            drawn = generate(model, *in_order, distribution, self.vocabulary, at_once, run_on)
-        answers = dict(zip(order, drawn, strict=True))
-        return [answers[row] for row in range(len(prompts))]
+    def _order(
+        self, prompts: Sequence[Prompt], stream: Stream, start: int, distribution: Distribution
+    ) -> Order:
+        is_for_training = stream in (Stream.TRAINING, Stream.REDRAWS)
+        return Order(prompts, self._seeds(prompts, stream, start), distribution, 0, is_for_training)
 
     def replay_reference(self, answers: Sequence[Answer], distribution: Distribution) -> list[Replay]:
         return replay_each(self.reference, answers, distribution, with_entropy=True)

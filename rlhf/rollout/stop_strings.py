@@ -32,7 +32,8 @@ class StopStrings:
         spellings = [b"" if i in unspelled else own for i, own in enumerate(_spellings(tokenizer, size))]
         self.found = len(prefixes)
         """The state after a whole stop string. State 0 is none of one."""
-        self.next_state = torch.from_numpy(_by_token(_by_byte(prefixes, stops), spellings)).to(device)
+        self._table = _by_token(_by_byte(prefixes, stops), spellings)
+        self.next_state = torch.from_numpy(self._table).to(device)
         self.depth = torch.tensor([*map(len, prefixes), 2**31], device=device)
         self.token_bytes = torch.tensor(list(map(len, spellings)), device=device)
         kinds = [row.tobytes() for row in (self.next_state == self.found).cpu().numpy()]
@@ -40,6 +41,14 @@ class StopStrings:
         self.kind = torch.tensor([distinct.index(kind) for kind in kinds], device=device)
         self.completing = self.next_state[[kinds.index(kind) for kind in distinct]] == self.found
         """[kinds, vocabulary]. States are of one kind if the same tokens complete a stop string from them."""
+
+    def first_found(self, tokens: Sequence[int]) -> int | None:
+        """The place of the token that completes the first stop string."""
+        state = 0
+        for place, token in enumerate(tokens):
+            if (state := self._table[state, token]) == self.found:
+                return place
+        return None
 
     def split(self, text: str) -> tuple[str, str]:
         """The text before the first stop string, and that string if it closes a tag and so belongs to it."""

@@ -11,7 +11,7 @@ from rlhf.data.prompt import Prompt
 from rlhf.guards.reading import AnswerStats
 from rlhf.rollout.answer import Answer
 from rlhf.rollout.content import ContentCounter, Vocabulary
-from rlhf.rollout.distribution import GREEDY, Distribution, early_end
+from rlhf.rollout.distribution import GREEDY, Distribution, Draw, early_end
 from rlhf.rollout.kept import KeptTape, Spool
 from rlhf.rollout.stop_strings import StopWatcher
 
@@ -57,10 +57,22 @@ class Tape:
         )
 
     def draw(self, logits: Tensor) -> None:
+        limits = self._limits[self._rows]
+        levels, uniforms = self._levels(limits), self._uniforms[self._rows, self._position]
+        self._record(self._distribution.draw(logits, levels, uniforms), levels, limits)
+
+    def follow(self, tokens: Tensor, logprobs: Tensor) -> None:
+        """In place of a draw, for tokens that were drawn elsewhere."""
+        limits, unknown = self._limits[self._rows], torch.zeros_like(logprobs)
+        self._record(Draw(tokens, logprobs, unknown, unknown, None), self._levels(limits), limits)
+
+    def _levels(self, limits: Tensor) -> Tensor:
+        return self._distribution.floor.levels(
+            self._counter, self._position, limits - self._position, self._stops
+        )
+
+    def _record(self, draw: Draw, levels: Tensor, limits: Tensor) -> None:
         rows, position, counter = self._rows, self._position, self._counter
-        limits = self._limits[rows]
-        levels = self._distribution.floor.levels(counter, limits - position, self._stops)
-        draw = self._distribution.draw(logits, levels, self._uniforms[rows, position])
         content, ends = self._count(draw.tokens)
         counts = torch.stack([self.running, draw.tokens, levels, content, counter.marker_tokens, ends])
         figures = torch.stack([draw.logprobs, draw.entropy, draw.end_probability])
@@ -115,8 +127,7 @@ class Tape:
         for row, prompt in enumerate(prompts):
             length = sum(running[row])
             tokens = all_tokens[row][:length]
-            text = vocabulary.text(prompt.tokens, tokens)
-            text, closing_tag = vocabulary.stops.split(text) if vocabulary.stops else (text, "")
+            text, closing_tag = vocabulary.answer(prompt.tokens, tokens)
             answer_words = vocabulary.words(text)
             stats = AnswerStats(
                 content=content[row][length - 1] if answer_words else 0,

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
@@ -21,12 +22,19 @@ from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.merging import MergedWeights
 from rlhf.runs.storage import draft_of, replacing_folder, writing
-from rlhf.runs.tensor_files import TensorFiles
+from rlhf.runs.tensor_files import OpenSink, TensorFiles
 
 _ADAPTER_FOLDER, _BARE_ADAPTER = "adapter", "lora_weights.safetensors"
 
 
-def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -> None:
+def export(
+    model: Learner,
+    vocabulary: Vocabulary,
+    folder: Path,
+    ranks: Ranks,
+    dtype: torch.dtype = torch.float32,
+    open_sink: OpenSink = TensorFiles.of_model,
+) -> None:
     """Each tensor is gathered, written and dropped before the next. Collective."""
     adapters = _under("transformer.", _on_main(model, filter(is_adapter, model.shapes), ranks))
     trained = ((name, model.read(name, WEIGHT)) for name in model.shapes if not is_adapter(name))
@@ -35,7 +43,9 @@ def export(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -
 
         def begin() -> None:
             nonlocal put
-            put = stack.enter_context(_whole_model(model.module, adapters, vocabulary, folder))
+            put = stack.enter_context(
+                _whole_model(model.module, adapters, vocabulary, folder, dtype, open_sink)
+            )
 
         ranks.on_main(begin)
         for name, tensor in chain(trained, model.frozen_tensors()):
@@ -69,6 +79,17 @@ def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: 
     ranks.on_main(write)
 
 
+def write_bare_adapter(actor: Learner, folder: Path, ranks: Ranks) -> None:
+    """For a server that holds the starting weights already, whatever those came from. Collective."""
+    adapters = _under("transformer.", _on_main(actor, actor.shapes, ranks))
+
+    def write() -> None:
+        with replacing_folder(folder) as draft:
+            save_adapters(actor.module.transformer, adapters, "start", "CAUSAL_LM", draft)
+
+    ranks.on_main(write)
+
+
 def store_actors_adapter(actor: Learner, vocabulary: Vocabulary, run: Path, ranks: Ranks) -> None:
     """If it has one. Where PEFT could not load it, the bare tensors are kept for `rlhf eval`. Collective."""
     if can_export_adapter(actor):
@@ -98,13 +119,18 @@ def _on_main(model: Learner, names: Iterable[str], ranks: Ranks) -> dict[str, Te
 
 @contextmanager
 def _whole_model(
-    module: Any, adapters: dict[str, Tensor], vocabulary: Vocabulary, folder: Path
+    module: Any,
+    adapters: dict[str, Tensor],
+    vocabulary: Vocabulary,
+    folder: Path,
+    dtype: torch.dtype,
+    open_sink: OpenSink,
 ) -> Iterator[Callable[[str, Tensor], None]]:
     """Gives a function that takes each of the module's parameters, but for its adapters."""
     head: dict[str, Tensor] = {}
     with replacing_folder(folder) as draft:
-        _save_configs(module.transformer, vocabulary, draft)
-        weights = MergedWeights(module, adapters, draft)
+        _save_configs(module.transformer, vocabulary, draft, dtype)
+        weights = MergedWeights(module, adapters, draft, dtype, open_sink)
 
         def put(name: str, tensor: Tensor) -> None:
             if name.startswith("head."):
@@ -119,11 +145,11 @@ def _whole_model(
             save_file(head, draft / HEAD_FILE)
 
 
-def _save_configs(transformer: Any, vocabulary: Vocabulary, folder: Path) -> None:
+def _save_configs(transformer: Any, vocabulary: Vocabulary, folder: Path, dtype: torch.dtype) -> None:
     """All that save_pretrained writes beside the weights, and the tokenizer."""
     config = copy.deepcopy(transformer.config)
     # With the compute type in it, these weights would be rounded on loading.
-    config.dtype, config.architectures = "float32", [type(transformer).__name__]
+    config.dtype, config.architectures = str(dtype).removeprefix("torch."), [type(transformer).__name__]
     if transformer.is_remote_code():
         custom_object_save(transformer, folder, config=config)
     config.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Writes a transformer's weights as they come: in fp32, with LoRA merged, under a checkpoint's names."""
+"""Writes a transformer's weights as they come: in one type, with LoRA merged, under a checkpoint's names."""
 
 import re
 from collections import Counter
@@ -16,13 +16,15 @@ from rlhf.models.lora import is_adapter, low_rank_changes, without_adapters
 from rlhf.models.quantization import LOW_RANK_FILE
 from rlhf.runs.exact_weights import ExactWeights
 from rlhf.runs.surroundings import restore_surroundings
-from rlhf.runs.tensor_files import TensorFiles
+from rlhf.runs.tensor_files import OpenSink
 
 
 class MergedWeights:
     """It holds one tensor at a time, or those of one layer that a checkpoint stores in another form."""
 
-    def __init__(self, module: Any, adapters: dict[str, Tensor], folder: Path) -> None:
+    def __init__(
+        self, module: Any, adapters: dict[str, Tensor], folder: Path, dtype: torch.dtype, open_sink: OpenSink
+    ) -> None:
         """`folder` has the config by now. Tensors go by their names in `module.transformer`."""
         self._transformer = transformer = module.transformer
         self._folder, self._changes = folder, low_rank_changes(transformer, adapters)
@@ -30,10 +32,10 @@ class MergedWeights:
             without_adapters(f"{name}.weight"): layer for name, layer in four_bit_layers(transformer).items()
         }
         # A quantised model is exported as it trained, and owes nothing to its source.
-        self._exact = None if self._four_bit else ExactWeights(module)
+        self._exact = ExactWeights(module) if dtype == torch.float32 and not self._four_bit else None
         saved = transformer.state_dict().keys()
         self._buffers = {name: buffer for name, buffer in transformer.named_buffers() if name in saved}
-        self._layout = self._plain_layout()
+        self._layout = self._plain_layout(dtype)
         stored = revert_weight_conversion(transformer, dict(self._layout))
         # What is only renamed comes back as the same object.
         stored_names = {id(like): name for name, like in stored.items()}
@@ -43,7 +45,7 @@ class MergedWeights:
         location = getattr(module, "location", None)
         self._around = restore_surroundings(location, transformer, stored, folder) if location else {}
         stored |= {name: files.read_tensor(path, name).to("meta") for name, path in self._around.items()}
-        self._files = TensorFiles.of_model(folder, stored)
+        self._files = open_sink(folder, stored)
 
     def put(self, name: str, tensor: Tensor) -> None:
         name = without_adapters(name)
@@ -68,10 +70,10 @@ class MergedWeights:
         assert not self._files.missing, list(self._files.missing)
         if self._exact:
             self._exact.warn_of_losses()
-        else:
+        if self._four_bit:
             self._save_low_rank()
 
-    def _plain_layout(self) -> dict[str, Tensor]:
+    def _plain_layout(self, floating: torch.dtype) -> dict[str, Tensor]:
         layout, tensors = {}, dict(self._transformer.named_parameters()) | self._buffers
         for own_name, tensor in tensors.items():
             name = without_adapters(own_name)
@@ -82,7 +84,7 @@ class MergedWeights:
             elif is_adapter(name) or (f"{layer}.weight" in self._four_bit and part != "bias"):
                 continue
             layout[name] = torch.empty(
-                shape, dtype=torch.float32 if dtype.is_floating_point else dtype, device="meta"
+                shape, dtype=floating if dtype.is_floating_point else dtype, device="meta"
             )
         return layout
 

@@ -1,8 +1,9 @@
 """Writes safetensors files one tensor at a time. The library's own writer needs all of a file's in memory."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +26,17 @@ _TYPE_NAMES = {
 
 Layout = Mapping[str, Tensor]
 """Tensors that give only a shape and a type, as on the meta device."""
+
+
+class Sink(Protocol):
+    """Takes each tensor of a layout once."""
+
+    missing: Any
+
+    def put(self, name: str, tensor: Tensor) -> None: ...
+
+
+OpenSink = Callable[[Path, Layout], Sink]
 
 
 class TensorFiles:

@@ -2,8 +2,10 @@
 
 import math
 import time
+from contextlib import closing
 from dataclasses import asdict
 from statistics import fmean, pstdev
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -90,7 +92,10 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
         reason = f"one process needs {to_load:.1f} GB to sample from the models, and {free:.1f} GB are free"
         return checked | {"unchecked": f"{_UNCHECKED}: {reason}."}
     try:
-        measured, timing = _measure(RLTask(inputs, engine, observer.note), examples)
+        with TemporaryDirectory() as folder:  # for a server's log and weights
+            elsewhere = inputs._replace(config=inputs.config.model_copy(update={"output_dir": folder}))
+            with closing(RLTask(elsewhere, engine, observer.note)) as task:
+                measured, timing = _measure(task, examples)
     except torch.OutOfMemoryError:
         return checked | {"unchecked": f"{_UNCHECKED}: one process ran out of memory with the models."}
     measured["warnings"] += checked["warnings"]

@@ -94,5 +94,8 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     changed_data = engine.ranks.on_main(lambda: origin.changed_data(folder, task.config)) if stored else ""
     origin.refuse_changes(stored, task.origin, changed_data)
     trainer = Trainer(task, checkpoints, Recorder(folder, task.config, engine.ranks, observer))
-    trainer.start(checkpoint)
+    with ExitStack() as on_failure:
+        on_failure.callback(task.close)
+        trainer.start(checkpoint)
+        on_failure.pop_all()
     return trainer

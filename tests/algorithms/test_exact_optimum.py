@@ -64,20 +64,26 @@ def log_probabilities(folder):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_training_reaches_the_exact_optimum(tmp_path, algorithm):
+    assert share_of_the_optimum(tmp_path, lambda reference: ALGORITHMS[algorithm]) >= 0.95
+
+
+def share_of_the_optimum(tmp_path, more_settings):
+    """`more_settings` is given the reference's folder."""
     write_reference(tmp_path / "reference")
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    more = dict(more_settings(tmp_path / "reference"))
     config = rlhf.Config(
         output_dir=tmp_path / "run",
         actor={"model": tmp_path / "reference", "learning_rate": 2e-3},
         data={"path": tmp_path / "prompts.txt", "held_out": 0},
-        train={"steps": 120, "batch_size": 64, "schedule": "linear"},
+        train={"steps": 120, "batch_size": 64, "schedule": "linear"} | more.pop("train", {}),
         kl={"coefficient": BETA, "target": None},
         eval={"answers": 0},
         # Each of these protections changes the objective on purpose.
         reward={"function": score, "calibrate": False, "cutoff_penalty": 0},
-        generation={"max_answer_tokens": LONGEST, "min_answer_tokens": 0},
+        generation={"max_answer_tokens": LONGEST, "min_answer_tokens": 0} | more.pop("generation", {}),
         guards={"enabled": False},
-        **ALGORITHMS[algorithm],
+        **more,
     )
     rlhf.train(config)
 
@@ -89,5 +95,4 @@ def test_training_reaches_the_exact_optimum(tmp_path, algorithm):
         return float((policy.exp() * (rewards - BETA * (policy - reference))).sum(1).mean())
 
     optimum = (reference + rewards / BETA).log_softmax(1)
-    reached = (objective(actor) - objective(reference)) / (objective(optimum) - objective(reference))
-    assert reached >= 0.95
+    return (objective(actor) - objective(reference)) / (objective(optimum) - objective(reference))

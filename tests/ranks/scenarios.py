@@ -68,6 +68,15 @@ GROUPS = (
 )
 """Every group lies on both ranks, and one that is replaced may move a row to the other rank."""
 AUTO_RATE = (*GROUPS, "group.redraws=0", "actor.learning_rate=auto", "train.steps=7")
+SERVED = (
+    *GROUPS,
+    "train.steps=3",
+    "train.steps_ahead=1",
+    "generation.engine=vllm",
+    "generation.max_answer_tokens=8",
+    f"vllm.command={sys.executable} -m benchmarks.serving.stand_in",
+    "vllm.for_judge=true",
+)
 JUDGED = (
     "guards.probe_answers=32",
     "train.steps=3",
@@ -273,6 +282,7 @@ def scenarios(world, out):
     yield "lean", lambda name: rlhf.train(config(name, *LEAN, *OFFLOAD, *stages(3), *pretraining(world)))
     yield "groups", lambda name: rlhf.train(config(name, *GROUPS, "actor.zero_stage=3"))
     yield "auto", lambda name: rlhf.train(config(name, *AUTO_RATE, "actor.zero_stage=3"))
+    yield "served", lambda name: rlhf.train(config(name, *SERVED, "actor.zero_stage=3"))
     yield "bf16", lambda name: rlhf.train(config(name, *stages(3, 0), "train.dtype=bf16"))
     for actor, critic in ((1, 2), (3, 3)):
         yield f"still{actor}", lambda name, b=(actor, critic): rlhf.train(config(name, *STILL, *stages(*b)))

@@ -24,6 +24,7 @@ from tests.ranks.scenarios import (
     ruin_at,
     stored_in_bf16,
 )
+from tests.serving.server import servers_of
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -301,3 +302,11 @@ def test_the_reported_command_runs_through_the_real_script(world, tmp_path):
     assert "using fp32" in (output / "training.log").read_text()
     assert list((output / "step3_tensorboard_logs").glob("events.*"))
     assert AutoModelForCausalLM.from_pretrained(output / "actor_ema").config.model_type == "opt"
+
+
+def test_two_sharded_ranks_sample_on_one_server_a_step_ahead(out):
+    assert outcome(out, "served") == "completed" and not servers_of(out / "served")
+    first, *later = rows(out / "served")
+    assert first["sampler_gap"] < 1e-4 and first["updates_behind"] == 0
+    assert all(row["updates_behind"] == 2 and row["applied"] for row in later)
+    assert all(row["reward"] == (len(row["answer"]) % 3 == 0) for row in rows(out / "served", "samples"))

@@ -94,7 +94,7 @@ def test_the_floor_lets_a_closed_answer_end(text, may_end):
     counter = ContentCounter.start(vocabulary, 1)
     for token in tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True):
         counter.push(T([token]))
-    assert (Floor(vocabulary, 8).levels(counter, T([20]), None).tolist() == [0]) == may_end
+    assert (Floor(vocabulary, 8).levels(counter, T([0]), T([20]), None).tolist() == [0]) == may_end
 
 
 def test_repetition_shows_in_scripts_without_spaces():

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rlhf.config import Config
+from rlhf.config.schema import WHERE_TO_SAMPLE
 from rlhf.core.findings import Kind
 from rlhf.core.streams import Stream
 from rlhf.guards.measures import summary
@@ -13,7 +14,7 @@ from rlhf.judge.judge import Judge
 from rlhf.rewards.shaping import Calibration, demote, limit
 from rlhf.rewards.total import Reward, Scores
 from rlhf.rollout.distribution import Distribution
-from rlhf.rollout.floor import Floor, default_floor
+from rlhf.rollout.floor import default_floor
 
 _SPELLING_SHARE = 0.1
 """A reference that spells a marker in this share of its answers was trained to end that way."""
@@ -37,7 +38,7 @@ class Baseline:
             default_floor([a.content for a in free.stats], config.goal), generation.max_answer_tokens
         )
         self.floor = default if generation.min_answer_tokens is None else generation.min_answer_tokens
-        self.distribution = Distribution(generation, Floor(sampler.vocabulary, self.floor, spelled))
+        self.distribution = Distribution(generation, sampler.backend.floor(self.floor, spelled))
         self.rollout = free
         """The reference's answers, sampled as the actor's will be."""
         if generation != free.distribution.settings or any(a.content < self.floor for a in free.stats):
@@ -51,7 +52,7 @@ class Baseline:
         # Some tasks' answers are that regular, and then the reference's finished ones are too.
         regular = sorted(answer.looping for answer in usual if answer.stats.finished)[-2:-1]
         self._most_looping = max([_LOOP_SHARE, *((1 + share) / 2 for share in regular)])
-        self._sampling = generation.model_dump() | {
+        self._sampling = generation.model_dump(exclude=WHERE_TO_SAMPLE) | {
             "goal": config.goal.answer_words and config.goal.answer_words[0]
         }
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from rlhf.core.findings import Finding
 from rlhf.core.stateful import Stateful
 from rlhf.data.prompt import Prompt
 from rlhf.engine.base import Engine, Learner
+from rlhf.guards.detectors import has_lost_its_weight
 from rlhf.guards.history import StepNumbers
 from rlhf.guards.limits import Verdict
 from rlhf.guards.measures import summary
@@ -27,11 +29,13 @@ from rlhf.rewards.junk import profile_reward
 from rlhf.rewards.total import Scores
 from rlhf.rollout.sampler import Rollout
 from rlhf.runs.export import can_export_adapter, export, export_adapter, store_actors_adapter
+from rlhf.serving.start import backend_for
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
 from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups, teaches
 from rlhf.tasks.rl.gains import as_evaluation
 from rlhf.tasks.rl.inputs import Inputs
+from rlhf.tasks.rl.off_policy import off_policy_figures
 from rlhf.tasks.rl.parts import load_parts
 from rlhf.tasks.rl.stall_watch import StallWatch
 from rlhf.tasks.rl.update import Updater
@@ -60,9 +64,12 @@ class RLTask:
         self.states["auto_rate"] = self.updater.rates.controller
         self.rewound = list(self.algorithm.states)
         self.origin = origin.of_settings(config) | origin.of_contents(prompts, parts, self.learners)
-        self._draws = Draws(config, prompts.train)
+        self._prompts, self._draws, self._held = prompts, Draws(config, prompts.train), ExitStack()
 
     def begin(self, stored: dict[str, Any] | None, junk_pairs: int = _QUICK_JUNK_PAIRS) -> list[Finding]:
+        sampler = self.parts.sampler
+        backend = backend_for(self.config, self.engine, self.actor, sampler, self._prompts, self._note)
+        sampler.backend = self._held.enter_context(backend)
         self._note("Measuring the reference's answers")
         baseline = self.states["baseline"] = self.baseline = Baseline(self.config, self.judge)
         last_step = total_steps(self.config.train, self.examples)
@@ -92,7 +99,11 @@ class RLTask:
     def step(self, plan: StepPlan) -> Step:
         self.parts.reward.seed(plan.step)
         kl_coefficient = self.kl.coefficient(plan.tightness)
+        self._look_ahead(plan)
         first, scores, calibrated = self._draw(plan, kl_coefficient)
+        off_policy = off_policy_figures(
+            first.rollout.answers, self.actor.version, self.config.vllm.max_weight, self.engine.ranks
+        )
         redraws = (self._draw(plan, kl_coefficient, 1 + index)[0] for index in range(self._draws.redraws))
         batch = replace_flat_groups(first, redraws, self.config.answers_per_prompt)
         updates = self.updater.update(batch.rollout, batch.signals, kl_coefficient, plan)
@@ -100,7 +111,7 @@ class RLTask:
         rollout = first.rollout
         if updates.count:
             self.kl.observe(fmean(answer.kl for answer in rollout.stats), plan.tightness)
-        row = {"step": plan.step, **self._measure(rollout, scores, updates, kl_coefficient)}
+        row = {"step": plan.step, **self._measure(rollout, scores, updates, kl_coefficient), **off_policy}
         if (size := self.config.answers_per_prompt) > 1:
             row["flat_group_share"] = flat_group_share(scores.total, size)
         if self._draws.redraws:
@@ -113,7 +124,7 @@ class RLTask:
             updates.fault,
             updates.overflow,
             self._held_back(rollout, scores),
-            self._sampler_disagrees(updates),
+            self._sampler_disagrees(updates) or has_lost_its_weight(row),
             self._stalls.observe(plan, scores.sources, teaches(batch.signals, size), updates),
         )
         return Step(row, self._samples(plan.step, rollout, scores), numbers)
@@ -155,6 +166,18 @@ class RLTask:
             store_actors_adapter(model, vocabulary, folder.parent, ranks)
         write = export_adapter if model is not self.actor and can_export_adapter(model) else export
         write(model, vocabulary, folder, ranks)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _look_ahead(self, plan: StepPlan) -> None:
+        """Before this step's batch is waited for, so that the next is sampled while that one is scored."""
+        if not self.config.train.steps_ahead:
+            return
+        for ahead in (0,) if plan.is_last else (0, 1):
+            draw = self._draws.at(plan.position + ahead * self.config.train.batch_size)
+            then = partial(self.parts.reward.score_ahead, plan.step + ahead)
+            self.parts.sampler.look_ahead(*draw, self.baseline.distribution, then)
 
     def _samples(self, step: int, rollout: Rollout, scores: Scores) -> list[dict[str, Any]]:
         """One answer from each group, before a second from any."""

@@ -205,6 +205,9 @@ class SupervisedTask(ABC, Generic[Own]):
         is_waived = "loss_spike" in self.config.guards.warn_only
         return Verdict(warnings=found) if is_waived else Verdict("damaged", found)
 
+    def close(self) -> None:
+        """It starts nothing."""
+
     def export(self, learner: str, folder: Path) -> None:
         if folder.name == "actor" and not self._has_new_embeddings:
             store_actors_adapter(self.learner, self.vocabulary, folder.parent, self.engine.ranks)

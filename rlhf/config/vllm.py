@@ -1,0 +1,49 @@
+"""The settings of `generation.engine: vllm`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from rlhf.config.section import Section
+
+
+class VLLMConfig(Section):
+    command: str = Field(default="vllm", pattern=r"\S")
+    """The program that the run starts, which may lie in another environment."""
+    arguments: list[str] = Field(default_factory=list)
+    """More flags for `vllm serve`, as in `[--enforce-eager]`."""
+    gpus: list[Annotated[str, Field(pattern=r"^\d+(,\d+)*$")]] = Field(default_factory=list)
+    """One server is started for each entry, on those GPUs alone, as in `[6, 7]` or `["6,7"]`.
+    Default: one on the GPU of each rank of the first node."""
+    memory_share: float | None = Field(default=None, gt=0, lt=1)
+    """Of a GPU's memory, for a server that is started. Default: 0.3 beside a rank, else 0.9."""
+    sleep: bool | None = None
+    """Have the server free its GPU between batches. Default: if it shares one and samples nothing ahead."""
+    transfer: Literal["disk", "nccl"] = "disk"
+    """How [whole weights](vllm.md#weights) reach the server. An adapter always goes by disk."""
+    folder: str | None = None
+    """Where weights are put for the server, which must see the same path. Default: in the run's folder."""
+    for_judge: bool | None = None
+    """Also sample probes and evaluations there. Default: unless the run starts the server on a CPU."""
+    max_weight: float | None = Field(default=2.0, ge=1)
+    """The bound on [importance weights](vllm.md#the-correction). `null` turns the correction off, and takes
+    the server's log-probabilities for the actor's."""
+    tolerance: float | None = Field(default=None, gt=0)
+    """How far the server's log-probabilities may lie from the actor's, in mean nats a token.
+    Default: 0.02 if both compute in fp32, else 0.2."""
+    timeout: float = Field(default=1800.0, gt=0)
+    """Seconds to wait for a reply. It has to cover a whole batch."""
+    start_timeout: float = Field(default=900.0, gt=0)
+    """Seconds to wait for a server to come up, or to come back."""
+    retries: int = Field(default=2, ge=0)
+    """Further attempts at a batch. After the last the run is saved, and ends."""
+
+    @field_validator("arguments")
+    @classmethod
+    def _stays_on_this_machine(cls, arguments: list[str]) -> list[str]:
+        if taken := {each.partition("=")[0] for each in arguments} & {"--host", "--port", "--uds"}:
+            raise ValueError(
+                f"the run chooses its server's address, so remove {min(taken)}. For another address, start "
+                "the server yourself and set generation.url"
+            )
+        return arguments
