@@ -6,24 +6,34 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-Settings = TypeVar("Settings", bound=BaseModel)
+Settings = TypeVar("Settings")
+_LOCATIONS = ("model", "path", "held_out_path", "tensorboard_dir")
 
 
 def anchored(settings: Settings, folders: list[Path]) -> Settings:
     """A copy in which each path that exists under one of `folders` is absolute. Hub ids stay as they are."""
 
-    def anchor(key: str, text: str) -> str:
+    def anchor(name: str, location: str) -> str:
+        return location if name == "tensorboard_dir" else _absolute(location, folders)
+
+    return with_locations_replaced(settings, anchor)
+
+
+def with_locations_replaced(settings: Settings, replace: Callable[[str, str], str]) -> Settings:
+    """A copy. `replace` gets the last part of the key of each path or hub id, and its value."""
+
+    def replaced(key: str, text: str) -> str:
         if "judge" in key.split("."):  # its model is a name on a server
             return text
-        name = next(part for part in reversed(key.split(".")) if not part.isdigit())
-        if name in ("model", "path", "held_out_path"):
-            return _absolute(text, folders)
+        name = next((part for part in reversed(key.split(".")) if not part.isdigit()), "")
+        if name in _LOCATIONS:
+            return replace(name, text)
         if name == "function" and ".py:" in text:
             file, _, function = text.rpartition(":")
-            return f"{_absolute(file, folders)}:{function}"
+            return f"{replace(name, file)}:{function}"
         return text
 
-    return with_texts_replaced(settings, anchor)
+    return with_texts_replaced(settings, replaced)
 
 
 def with_texts_replaced(settings: Settings, replace: Callable[[str, str], str]) -> Settings:

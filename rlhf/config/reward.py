@@ -22,7 +22,7 @@ class RewardSource(NamesModel):
     model: Location | None = None
     """A reward model: sequence classification, a LoRA adapter of one, or a DeepSpeed-Chat checkpoint."""
     function: str | Callable[..., Any] | None = None
-    """`file.py:name` or `package.module:name`; from Python, also the function itself."""
+    """`file.py:name` or `package.module:name`; from Python, also the function itself. A list is a `sum`."""
     url: str | None = None
     """A service that speaks OpenRLHF's remote-reward protocol."""
     judge: JudgeConfig | None = None
@@ -94,6 +94,18 @@ class RewardConfig(RewardSource):
     """With `skip`, an answer [on which the reward fails](rewards.md#errors) gets no score."""
     max_skipped_share: float = Field(default=0.25, gt=0, le=1)
     """The run is saved, and ends, if more than this share of the latest answers are skipped."""
+
+    @classmethod
+    def spelled_out(cls, given: Any) -> Any:
+        """A list of functions is their sum, as in TRL."""
+        given = {"function": given} if isinstance(given, list | tuple) else super().spelled_out(given)
+        if not (isinstance(given, dict) and isinstance(listed := given.get("function"), list | tuple)):
+            return given
+        if given.get("sum"):
+            raise ValueError("a list under function is a sum already; list all the parts in one of the two")
+        own = {key: given[key] for key in given.keys() & {"convention"}}
+        parts = [own | (each if isinstance(each, dict) else {"function": each}) for each in listed]
+        return {key: given[key] for key in given.keys() - {"function", *own}} | {"sum": parts}
 
     @property
     def sources(self) -> list[RewardSource]:

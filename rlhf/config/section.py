@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
 
 from rlhf.config.held import Held, is_data, is_model
-from rlhf.config.trl_keys import TRL_KEYS
+from rlhf.config.trl_keys import NOT_SUPPORTED, TRL_KEYS
 
 
 def _as_location(value: Any, as_text: Callable[[Any], str]) -> str:
@@ -41,9 +41,17 @@ class Section(BaseModel):
         given = cls.spelled_out(given)
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0)
-                raise ValueError(f"unknown key '{key}'; did you mean '{TRL_KEYS.get(key, nearest[0])}'?")
+                raise ValueError(cls._explain_unknown(str(key)))
         return given
+
+    @classmethod
+    def _explain_unknown(cls, key: str) -> str:
+        if key in NOT_SUPPORTED:
+            return f"'{key}' is not supported; {NOT_SUPPORTED[key]}"
+        near = difflib.get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0.65)
+        if meant := TRL_KEYS.get(key) or next(iter(near), None):
+            return f"unknown key '{key}'; did you mean '{meant}'?"
+        return f"unknown key '{key}', which is not supported; the keys here are {', '.join(cls.model_fields)}"
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from rlhf.config.pipeline import STAGES, Stage, shares_of
+from rlhf.config.relocation import STAGE_FOLDERS
 from rlhf.config.schema import Config
 from rlhf.config.unused import REWARD_TRAINING_KEYS, RL_SECTIONS
 from rlhf.config.yaml_file import with_overrides
@@ -28,7 +29,7 @@ def stage_configs(config: Config, folder: Path, trained: bool = True) -> dict[St
                 "The pipeline trains a reward model, and `reward` names another reward. To use yours, leave "
                 "that stage out, as with data.shares=1,0,1. To only watch it, make it eval.reward."
             )
-        own_folder = folder if stage == "rl" else folder / f"{STAGES.index(stage) + 1}-{stage}"
+        own_folder = folder / STAGE_FOLDERS.get(stage, "")
         settings = _merged(_common(config, stage, made), getattr(config.pipeline, stage))
         try:
             configs[stage] = with_overrides(settings | {"task": stage, "output_dir": str(own_folder)})

@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from rlhf.config.paths import anchored
+from rlhf.config.relocation import Relocation, is_stored_config
 from rlhf.config.reward import REWARD_KINDS
 from rlhf.config.schema import Config
 from rlhf.core.decoding import TextFile
@@ -72,6 +74,23 @@ def load_config(path: str | PathLike[str], overrides: Overrides = ()) -> Config:
 
 
 def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
+    """A run's own config.yaml is about the folder that it lies in, wherever that was when it was written."""
+    settings = _read_yaml(path)
+    if not is_stored_config(Path(path)):
+        return settings
+    relocation = Relocation.of(Path(path).parent, settings)
+    return relocation.applied_to(settings) | {"output_dir": str(relocation.new)}
+
+
+def relocation_of(folder: Path) -> Relocation:
+    """For the other paths that a run's folder holds. It changes nothing for a folder that is no run's."""
+    with suppress(InputError):
+        if is_stored_config(folder / "config.yaml"):
+            return Relocation.of(folder, _read_yaml(folder / "config.yaml"))
+    return Relocation.of(folder, {})
+
+
+def _read_yaml(path: str | PathLike[str]) -> dict[str, Any]:
     if not Path(path).is_file():
         raise InputError(f"The config {path} is not a file. Check the path.")
     if Path(path).stat().st_size > MAX_BYTES:

@@ -195,7 +195,8 @@ class Snapshots:
             self.latest = restored(latest) or self.start
         elif latest:
             self.latest = Snapshot(latest["step"], {}) if latest["field"] else self.start
-        is_comparable = state["scored_by"] in ("", _scored_by(self._task.config))
+        config = self._task.config
+        is_comparable = state["scored_by"] in ("", _scored_by(config), _scored_by(config, may_move=False))
         if state["best"] and is_comparable and (best := restored(state["best"])):
             self.best = Scored(best, state["best_score"], state["best_gain"])
         self.present, self.sound_checkpoints = known.get((step, WEIGHT)), state["sound_checkpoints"]
@@ -248,8 +249,11 @@ class Snapshots:
         return weights
 
 
-def _scored_by(config: Config) -> str:
-    """Scores from before a resume stay comparable only while this stays the same."""
+def _scored_by(config: Config, may_move: bool = True) -> str:
+    """Scores from before a resume stay comparable only while this stays the same.
+
+    Earlier releases took the paths within the run's folder whole, so their digests hold only in place.
+    """
     how_called = dict.fromkeys(("concurrency", "on_error", "max_skipped_share", "judge"), True)
     settings = config.model_dump_json(
         include={"generation": True, "eval": {"answers", "reward"}},
@@ -258,6 +262,8 @@ def _scored_by(config: Config) -> str:
             "eval": {"reward": {**how_called, "sum": {"__all__": how_called}}},
         },
     )
+    if may_move:
+        settings = settings.replace(f'"{config.output_dir}/', '"')
     sources = config.eval.reward.sources if config.eval.reward else []
     judges = "".join(str(source.judge.identity) for source in sources if source.judge)
     return str(zlib.crc32((settings + judges).encode()))

@@ -79,7 +79,9 @@ class LanguageModel(SpanModel):
 def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
     model = LanguageModel(load_transformer(AutoModelForCausalLM, location, options), location).eval()
     model.load_in_fp32 = lambda: load_language_model(location, LoadOptions())
-    model.adapter_base = location if files.takes_adapters(location) else None
+    base = files.adapter_base(location)
+    model.adapter_base = location if files.takes_adapters(base or location) else None
+    model.starts_from_adapter = base is not None
     return model
 
 

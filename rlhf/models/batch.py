@@ -78,6 +78,7 @@ class SpanModel(nn.Module):
         """Reads the weights again, for an export of those that loading rounded."""
         self.adapter_base: str | None = None
         """What its adapters can be saved on top of, without the weights that they adapt."""
+        self.starts_from_adapter = False
 
     def batch(self, spans: Sequence[Span], device: torch.device | None = None) -> Batch:
         """With no spans, a one-token stand-in, for a rank that has to keep step with the others."""

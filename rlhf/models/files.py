@@ -20,6 +20,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from rlhf.config.yaml_file import relocation_of
 from rlhf.core.errors import InputError, first_line
 
 trust_remote_code = ContextVar("trust_remote_code", default=False)
@@ -119,6 +120,8 @@ def adapter_base(location: str) -> str | None:
         raise InputError(
             f"The adapter '{location}' names no base model. Set base_model_name_or_path in {path}."
         )
+    if Path(location).is_dir():  # it may be a run's adapter/, with its base in the same folder
+        base = relocation_of(path.parent.parent).locate("model", str(base))
     return f"{base}@{revision}" if revision and not Path(base).exists() else str(base)
 
 

@@ -30,13 +30,13 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
     rounded = " They were judged before being rounded to that type." * (export["dtype"] != "fp32")
     parts = [
         f"---\n{yaml.safe_dump(heading | {'tags': ['guarded-rlhf']}, sort_keys=False)}---",
-        f"# {name}",
+        f"# {_as_title(name)}",
         f"{what} {export['weights']} of a run of guarded-rlhf, in {export['dtype']}.{rounded}",
         "## Verdict",
         *_verdict(export),
         f"{_FINE_TUNED if settings.get('task') == 'sft' else _JUDGED} are true or safe.",
         "## Settings",
-        f"```yaml\n{yaml.safe_dump(_without_folders(kept), sort_keys=False, allow_unicode=True)}```",
+        _fenced(yaml.safe_dump(_without_folders(kept), sort_keys=False, allow_unicode=True)),
     ]
     card = "\n\n".join(parts) + "\n"
     for model in filter(None, (base, settings.get("reference", {}).get("model"))):  # a finding may name it
@@ -70,6 +70,16 @@ def _table(figures: Figures) -> str:
 def _as_text(text: str) -> str:
     """A habit is the model's own words, which may be Markdown or HTML."""
     return re.sub(r"[\\|*~\[\]<&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+
+
+def _as_title(name: str) -> str:
+    return re.sub("[`#]", r"\\\g<0>", _as_text(" ".join(name.split())))
+
+
+def _fenced(settings: str) -> str:
+    """A rubric or a file's name may hold a fence of its own."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", settings + "``"))))
+    return f"{fence}yaml\n{settings}{fence}"
 
 
 def _without_folders(settings: Any, name: str = "") -> Any:

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -21,6 +21,7 @@ from rlhf.models.lora import ADAPTER_FILE, has_adapters, is_adapter, save_adapte
 from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.merging import MergedWeights
+from rlhf.runs.stacking import CannotStack, stack_on
 from rlhf.runs.storage import draft_of, replacing_folder, writing
 from rlhf.runs.tensor_files import OpenSink, TensorFiles
 
@@ -61,8 +62,8 @@ def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: 
     """A PEFT folder that names the model it adapts. Collective."""
     if not can_export_adapter(model):
         raise InputError(
-            "An adapter needs a run with LoRA on a plain text model: not on another adapter, a part of a "
-            "multimodal model, or a model with code of its own. Export the whole model."
+            "An adapter needs a run with LoRA on a plain text model: not on a part of a multimodal "
+            "model, or on a model with code of its own. Export the whole model."
         )
     module, tensors = model.module, _on_main(model, model.shapes, ranks)
 
@@ -72,6 +73,8 @@ def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: 
             save_adapters(
                 module.transformer, adapters, module.adapter_base, None if head else "CAUSAL_LM", draft
             )
+            if module.starts_from_adapter:
+                stack_on(module.adapter_base, draft)
             vocabulary.tokenizer.save_pretrained(draft)
             if head:
                 save_file(head, draft / HEAD_FILE)
@@ -91,17 +94,18 @@ def write_bare_adapter(actor: Learner, folder: Path, ranks: Ranks) -> None:
 
 
 def store_actors_adapter(actor: Learner, vocabulary: Vocabulary, run: Path, ranks: Ranks) -> None:
-    """If it has one. Where PEFT could not load it, the bare tensors are kept for `rlhf eval`. Collective."""
+    """If it has one. Unless adapter/ holds just these tensors, they are kept for `rlhf eval`. Collective."""
     if can_export_adapter(actor):
-        export_adapter(actor, vocabulary, run / _ADAPTER_FOLDER, ranks)
-    elif has_adapters(actor.module):
+        with suppress(CannotStack):
+            export_adapter(actor, vocabulary, run / _ADAPTER_FOLDER, ranks)
+    if has_adapters(actor.module) and (actor.module.starts_from_adapter or not can_export_adapter(actor)):
         tensors = {saved_name(name): each for name, each in _on_main(actor, actor.shapes, ranks).items()}
         ranks.on_main(partial(_replace_tensors, run / _BARE_ADAPTER, tensors))
 
 
 def stored_adapter(run: Path) -> Path | None:
     """The tensors that the run's actor/ has merged, under their `saved_name`."""
-    return next(filter(Path.is_file, (run / _ADAPTER_FOLDER / ADAPTER_FILE, run / _BARE_ADAPTER)), None)
+    return next(filter(Path.is_file, (run / _BARE_ADAPTER, run / _ADAPTER_FOLDER / ADAPTER_FILE)), None)
 
 
 def _replace_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

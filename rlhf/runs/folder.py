@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlhf.config.relocation import STAGE_FOLDERS
 from rlhf.core.errors import InputError
 from rlhf.core.launcher import attempts
 from rlhf.runs.pulse import clear_pulse
@@ -68,7 +69,7 @@ def _contents(path: Path) -> list[str]:
 
 def _stages(path: Path) -> list[str]:
     """Those of a pipeline that have begun."""
-    return [name for name in ("1-sft", "2-reward") if _contents(path / name)]
+    return [name for name in STAGE_FOLDERS.values() if _contents(path / name)]
 
 
 def choose_folder(output_dir: str | None, resume: bool, exports: Iterable[str] = ()) -> Path:
@@ -140,6 +141,12 @@ def _vouches(path: Path) -> dict[str, Any] | None:
     return result if is_healthy else None
 
 
+def _unshare(path: Path) -> None:
+    """A folder that was copied by links shares its files with the original, and a log is written in place."""
+    if path.exists() and (path.is_symlink() or path.stat().st_nlink > 1):
+        Path(shutil.copyfile(path, draft_of(path))).replace(path)
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -152,7 +159,9 @@ class RunFolder:
             if _vouches(self.path / "result.json"):
                 (self.path / "result.json").replace(self.path / _EARLIER_RESULT)
             (self.path / "result.json").unlink(missing_ok=True)
+            (self.path / "report.html").unlink(missing_ok=True)
             for log in LOGS:
+                _unshare(self._log(log))
                 with self._log(log).open("ab") as file:
                     file.truncate(min(file.tell(), log_sizes.get(log, 0)))
 

@@ -71,6 +71,25 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def is_empty(folder: Path) -> bool:
+    """But for what a new file system holds, or a write that was killed."""
+    return all(path.name == "lost+found" or path.name.startswith(DRAFT_PREFIX) for path in folder.iterdir())
+
+
+@contextmanager
+def filling_folder(folder: Path) -> Iterator[Path]:
+    """A new folder appears whole. An empty one is kept, since it may be a mount point or the user's cwd."""
+    folder = folder.resolve()
+    whole = draft_of(folder / "contents") if folder.exists() else folder
+    with replacing_folder(whole) as draft:
+        yield draft
+    if whole != folder:
+        with writing(folder):
+            for path in whole.iterdir():
+                path.rename(folder / path.name)
+            whole.rmdir()
+
+
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN: it is written as null. What else it lacks, such as a date, is written as text."""
     return json.dumps(_finite(value), allow_nan=False, indent=indent, default=str)

@@ -25,8 +25,9 @@ from rlhf.reports.outcome import weights_of_step
 from rlhf.reports.verdict import verdict_of
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, export_adapter
-from rlhf.runs.storage import draft_of, replacing_folder
+from rlhf.runs.storage import draft_of, filling_folder, is_empty
 from rlhf.runs.tensor_files import CHUNK_ELEMENTS, TensorFiles
+from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.parts import load_sampler
 from rlhf.tasks.stored_run import StoredRun
 from rlhf.tasks.supervised.setting_up import read_task
@@ -38,14 +39,15 @@ def hand_over(
     run: StoredRun, folder: Path, adapter: bool, dtype: str, overrides: Overrides, observer: Observer
 ) -> dict[str, Any]:
     """Returns the verdict that the model card gives. A checkpoint is judged for it now."""
-    folder, config = folder.expanduser().absolute(), run.config(by_key(overrides))
+    folder, changes = folder.expanduser().absolute(), by_key(overrides)
+    config = run.config(changes)
     if dtype not in DTYPES:
         raise InputError(f"dtype is one of {', '.join(DTYPES)}, not {dtype!r}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and is_empty(folder)):
         raise InputError(f"{folder} is not an empty folder, and is never overwritten. Choose another.")
     if adapter and not run.settings["actor"].get("lora_rank"):
         raise InputError(f"{run.path} trained every weight, so it has no adapter. Leave --adapter out.")
-    with replacing_folder(folder) as draft:
+    with filling_folder(folder) as draft:
         if run.has_checkpoint_to_load:
             judged = _measured_checkpoint if config.task == "sft" else _judged_checkpoint
             actor, vocabulary, outcome = judged(run, config, observer)
@@ -54,6 +56,8 @@ def hand_over(
             (export_adapter if adapter else export)(actor, vocabulary, draft, Ranks())
         else:
             outcome = _copy_export(run, draft, adapter)
+            if adapter:
+                _name_base(draft, config.actor.model if "actor.model" in changes else run.starting_model)
         if dtype != "fp32":
             _convert(draft, DTYPES[dtype])
         outcome = {"weights": weights_of_step(run.shown_step), "run_findings": []} | outcome
@@ -67,9 +71,20 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     if run.result.get("exported_step") is None:
         raise InputError(f"{run.path} has not ended, so actor/ has no verdict. Give --step, or let it end.")
     if not source.is_dir():
-        raise InputError(f"{run.path} has stored no adapter/. Name a checkpoint with --step.")
+        raise InputError(
+            f"{run.path} has stored no adapter/. Export the whole model; or, if the run is of an earlier "
+            "release, name a checkpoint with --step."
+        )
     shutil.copytree(source, draft, dirs_exist_ok=True)
     return _outcome_of_run(run)
+
+
+def _name_base(adapter: Path, start: str) -> None:
+    """Where it is now: it may have moved, by itself or with the run's folder."""
+    path = adapter / "adapter_config.json"
+    if Path(start).is_dir():
+        base = {"base_model_name_or_path": files.name_and_revision(files.adapter_base(start) or start)[0]}
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | base, indent=2))
 
 
 def _outcome_of_run(run: StoredRun) -> dict[str, Any]:
@@ -104,6 +119,7 @@ def _judged_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _J
 def _measured_checkpoint(run: StoredRun, config: Config, observer: Observer) -> _Judged:
     """As its run did, by the loss: a fine-tuned model's answers are meant to differ from its base's."""
     config = config.model_copy(update={"reference": ReferenceConfig()})
+    origin.require_models(config)
     task = read_task(config, plain_engine(config)[0], observer.note)
     task.load()
     task.begin(None)

@@ -27,7 +27,7 @@ def run_first_stages(
 
     RL runs in `folder` itself, so that every command for a run works on a pipeline's.
     """
-    configs = stage_configs(config, folder)
+    configs = stage_configs(config, folder.resolve())
     with_texts_replaced(configs["rl"], _refuse_objects)
     for stage, own in configs.items():
         ranks.together(partial(check_sources, own.data, stage))

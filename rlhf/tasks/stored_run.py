@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
+from safetensors import SafetensorError
 from torch import Tensor
 
 from rlhf.config import Config
@@ -54,6 +55,10 @@ class StoredRun:
         return (self.result.get("exported_step") or 0) if self.step is None else self.step
 
     @property
+    def starting_model(self) -> str:
+        return str(self.settings["actor"]["model"])
+
+    @property
     def has_checkpoint_to_load(self) -> bool:
         return self.step is not None
 
@@ -66,13 +71,14 @@ class StoredRun:
         """With the chosen model as the actor, and the one that the run started from as the reference.
 
         Under LoRA the two share one trunk, as they did in training, unless an override changes either.
+        With a step, `actor.model` says where the starting model is now, and `restore` checks that it is.
         """
-        if "actor.model" in overrides and self.step is not None:
-            raise InputError("actor.model and --step each name the model to look at. Give one of them.")
         settings = read_settings(self.path / "config.yaml")
         settings.pop("critic", None)  # it is never loaded, and may be gone
         actor, reference = (settings.setdefault(owner, {}) for owner in ("actor", "reference"))
         settings.setdefault("data", {}).setdefault("whole_rows", False)  # an older run had no such key
+        if self.step is not None:
+            actor["model"] = overrides.get("actor.model", actor.get("model"))
         reference["model"], actor["ema"] = reference.get("model") or actor.get("model"), False
         changes_a_model = any(key.partition(".")[0] in ("actor", "reference") for key in overrides)
         self._adapter = stored_adapter(self.path) if self.step is None and not changes_a_model else None
@@ -81,47 +87,56 @@ class StoredRun:
         return anchored(with_overrides(settings, overrides), [Path.cwd(), self.path])
 
     def start(self, config: Config, note: Callable[[str], None]) -> tuple[Inputs, Engine]:
+        # Without a step, actor.model would name another model to look at.
+        origin.require_models(config, {"actor.model": "reference.model"} if self._adapter else {})
         inputs, engine = start_alone(config, note)
         origin.keep_compute_type(engine, config, self._latest_origin(), note)
         return inputs, engine
 
     def restore(self, actor: Placed) -> None:
         """Gives the checkpoint's weights, or the exported adapter, to an actor loaded as trainable."""
-        learner = cast(Learner, actor)
-        weights: Mapping[str, Tensor] | None
         if self.step is not None:
-            if (weights := self._checkpoints.tensors(self.step, "actor", WEIGHT)) is None:
-                raise InputError(
-                    f"The checkpoint of step {self.step} in {self.path} is damaged. Choose another."
-                )
-            what, began_with = (
-                f"The checkpoint of step {self.step}",
-                self._checkpoints.state(self.step)["origin"],
-            )
-            fix = "Put them back."
+            self._restore_checkpoint(cast(Learner, actor), self.step)
         elif self._adapter:
             with files.loading(str(self._adapter.parent)):
                 saved = files.read_tensors(self._adapter)
-            names = {saved_name(name): name for name in learner.shapes}
+            names = {saved_name(name): name for name in cast(Learner, actor).shapes}
             weights = {names.get(key, key): tensor for key, tensor in saved.items()}
-            what, began_with = "The adapter", self._latest_origin()
             fix = f"Put them back, or load the merged model with actor.model={self.path / 'actor'}."
-        else:
-            return
-        now = origin.of_weights({"actor.model": actor})
-        is_same = all(began_with.get(name, digest) == digest for name, digest in now.items())
-        if not is_same or weights.keys() != learner.shapes.keys():
-            raise InputError(
-                f"{what} does not fit {self.settings['actor']['model']}: that model, or the LoRA settings, "
-                f"are no longer what the run began with. {fix}"
-            )
-        for name, weight in weights.items():
-            learner.write(name, WEIGHT, weight.to(learner.device))
+            _write(cast(Learner, actor), weights, self._latest_origin(), "The adapter", fix)
+
+    def _restore_checkpoint(self, actor: Learner, step: int) -> None:
+        what = f"The checkpoint of step {step}"
+        with suppress(OSError, SafetensorError):  # its files can go at any time
+            if (weights := self._checkpoints.tensors(step, "actor", WEIGHT)) is not None:
+                fix = "Put them back, or say where that model is with actor.model=PATH."
+                return _write(actor, weights, self._checkpoints.state(step)["origin"], what, fix)
+        if step in (kept := self._checkpoints.steps()):
+            raise InputError(f"{what} in {self.path} is damaged. Choose another.")
+        raise InputError(
+            f"{what} in {self.path} was deleted while this command ran: a run that is still training keeps "
+            f"only the newest checkpoint.keep. Give --step one of {', '.join(map(str, kept))}, or work on a "
+            "copy of the run's folder."
+        )
 
     def _latest_origin(self) -> dict[str, Any]:
         with suppress(IndexError, InputError, KeyError, OSError, ValueError):  # an export needs no checkpoint
             return dict(self._checkpoints.state(self._checkpoints.steps()[-1])["origin"])
         return {}
+
+
+def _write(
+    actor: Learner, weights: Mapping[str, Tensor], began_with: dict[str, Any], what: str, fix: str
+) -> None:
+    now = origin.of_weights({"actor.model": actor})
+    is_same = all(began_with.get(name, digest) == digest for name, digest in now.items())
+    if not is_same or weights.keys() != actor.shapes.keys():
+        raise InputError(
+            f"{what} does not fit {actor.module.location}: that model, or the LoRA settings, are not what "
+            f"the run began with. {fix}"
+        )
+    for name, weight in weights.items():
+        actor.write(name, WEIGHT, weight.to(actor.device))
 
 
 def start_alone(config: Config, note: Callable[[str], None]) -> tuple[Inputs, Engine]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlhf.config import Config
 from rlhf.config.paths import anchored
+from rlhf.config.yaml_file import relocation_of
 from rlhf.engine.base import Engine
 from rlhf.engine.cpu.heap import return_freed_memory
 from rlhf.engine.ranks import Ranks
@@ -72,7 +73,9 @@ def claimed(config: Config, resume: bool, ranks: Ranks) -> Iterator[tuple[Config
         if paths:
             require_shared(folder, ranks, "the objects in the config are read from there", "give paths")
         config = anchored(with_paths(config, paths), [Path.cwd()])
-        yield config.model_copy(update={"output_dir": str(folder.absolute())}), folder
+        if resume:  # the config may be that of the run from which this folder was copied
+            config = ranks.on_main(partial(relocation_of, folder)).applied_to(config)
+        yield config.model_copy(update={"output_dir": str(folder.resolve())}), folder
 
 
 def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, resume: bool) -> Trainer:
@@ -86,6 +89,9 @@ def assemble(config: Config, engine: Engine, observer: Observer, folder: Path, r
     step = checkpoints.newest_whole(observer.note) if resume else None
     checkpoint = None if step is None else (step, checkpoints.state(step))
     stored = checkpoint[1]["origin"] if checkpoint else {}
+    if stored:
+        stored = engine.ranks.on_main(lambda: relocation_of(folder).applied_to(stored))
+        engine.ranks.together(partial(origin.require_models, config))
     if resume and not checkpoint:
         observer.note(f"{folder} has no checkpoint yet: starting from step 1.")
     origin.keep_compute_type(engine, config, stored, observer.note)

@@ -1,6 +1,7 @@
 """Runs that the releases wrote still open, and go on as they did under them."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -83,6 +84,17 @@ def test_a_run_that_was_stored_while_tightened_still_has_its_sound_weights(folde
     python(folder, "-m", "rlhf", "train", "tightened/config.yaml", "--resume", "actor.learning_rate=1e30")
     first = next(event for event in rows(folder / "tightened", "events") if event["action"] == "rollback")
     assert first["step"] > 46 and "Back to the weights of step 36" in first["message"]
+
+
+def test_a_copy_of_a_released_run_goes_on_by_itself(folder):
+    shutil.copytree(folder / "lora", folder / "copy")
+    resume(folder, "copy")
+    assert rows(folder / "lora", "metrics") == rows(STORED / "lora", "metrics")
+    assert_holds(
+        rows(folder / "copy", "metrics")[STORED_STEPS:],
+        rows(STORED / "expected" / "lora", "metrics"),
+        "metrics",
+    )
 
 
 def test_a_report_shows_the_runs_events_and_answers(folder):

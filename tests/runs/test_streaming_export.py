@@ -81,7 +81,6 @@ def test_eval_and_generate_load_the_base_alone_also_where_peft_could_not(world, 
     second = rlhf.train(
         configure(world, tmp_path / "second", *LORA, f"actor.model={first}/adapter")
     ).output_dir
-    assert not (second / "adapter").exists()
     for run in (first, second):
         loaded.clear()
         shared = rlhf.eval(run, answers=8)

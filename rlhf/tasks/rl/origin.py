@@ -1,6 +1,6 @@
 """What a run started from. Its checkpoints mean nothing on anything else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +115,7 @@ def refuse_changes(saved: dict[str, Any], now: dict[str, Any], changed_data: str
     """A name that starts with "the" is of a digest, which would tell the user nothing."""
     saved = saved and _UNRECORDED | saved
     for name, value in now.items():
-        if saved.get(name, value) == value:
+        if saved.get(name, value) == value or _has_only_moved(name, saved, now):
             continue
         if name.startswith(_WEIGHTS):
             what = f"{name.partition(' (as ')[0]} changed, though its path is the same"
@@ -127,6 +127,31 @@ def refuse_changes(saved: dict[str, Any], now: dict[str, Any], changed_data: str
             label = "reward.sum" if name == "reward" else name
             what = _changes({label: saved[name]}, {label: value})
         raise InputError(f"Cannot resume: {what}. Put it back, or start a new run in another output_dir.")
+
+
+def require_models(config: Config, overridden_as: Mapping[str, str] | None = None) -> None:
+    """For a run that is opened again. `overridden_as` has the keys that are set under another name."""
+    models = {f"{name}.model": settings.model for name, settings in config.learners.items()}
+    models["reference.model"] = config.reference.model
+    if config.task == "rl":
+        models["reward.model"] = config.reward.model
+    for key, location in models.items():
+        if location and Path(location).is_absolute() and not Path(location).exists():
+            override = (overridden_as or {}).get(key, key)
+            raise InputError(f"The model {location} is not there. If it has moved, add {override}=NEW_PATH.")
+
+
+def _has_only_moved(name: str, saved: dict[str, Any], now: dict[str, Any]) -> bool:
+    """A model is known by its weights, not by its path. Until they are loaded, any path may hold them."""
+    if name == "reward":
+        then, since = (
+            [each | {"model": bool(each["model"])} for each in side[name]] for side in (saved, now)
+        )
+        owner, is_alike = "reward model", then == since
+    else:
+        owner, is_alike = name, name.endswith(".model") and bool(saved[name]) == bool(now[name])
+    digests = [key for key in now if key.startswith(f"{_WEIGHTS} {owner} ")]
+    return is_alike and all(saved.get(key) == now[key] for key in digests)
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
