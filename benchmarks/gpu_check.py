@@ -1,4 +1,4 @@
-"""Ten minutes on a GPU, offline: true shapes with random weights, in fp16 and bf16.
+"""A quarter of an hour on a GPU, offline: true shapes with random weights, in fp16 and bf16.
 
 python -m benchmarks.gpu_check [--only SECTION] [key.path=value ...]
 
@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.gpu import paths, runs, serving
+from benchmarks.gpu import large, paths, runs, serving
 from benchmarks.gpu.bench import DEVICE, Bench
 from benchmarks.measuring import quieten
 
@@ -24,6 +24,9 @@ SECTIONS = {
     "paths": paths.fast_paths,
     "decoding": paths.decoding,
     "steps": runs.steps,
+    "long": large.long_answers,
+    "qlora": large.qlora,
+    "experts": large.experts,
     "recovery": runs.recovery,
     "zero": runs.zero,
     "vllm": serving.vllm,

@@ -22,6 +22,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _SPECIAL = ["<s>", "<pad>", "</s>"]
 _QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 _QWEN |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
+_QWEN |= {"max_position_embeddings": 32768}
+_MIXTRAL = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 8, "vocab_size": 32000}
+_MIXTRAL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_local_experts": 8}
 _TINY = {"hidden_size": 96, "num_hidden_layers": 2, "vocab_size": 2048}
 
 
@@ -54,13 +57,16 @@ class Bench:
         return ["fp16", "bf16"] if torch.cuda.get_device_capability() >= (8, 0) else ["fp16"]
 
     def model(self, shape: str, reward: bool = False) -> str:
-        """`opt-1.3b`, `opt-350m`, or `qwen-1.5b`, which has RoPE, shared key heads and a large vocabulary."""
+        """`opt-1.3b`, `opt-350m`, `mixtral-0.5b`, or `qwen-1.5b` with its large vocabulary."""
         folder = self.folder / f"{shape}-{'reward' if reward else 'actor'}"
         if not folder.exists():
             common = {"num_labels": 1, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
             if shape.startswith("opt"):
                 config = opt_config("tiny" if self.tiny else shape.removeprefix("opt-"), **common)
                 config.vocab_size = _TINY["vocab_size"] if self.tiny else config.vocab_size
+            elif shape.startswith("mixtral"):
+                tiny = _TINY | {"intermediate_size": 64} if self.tiny else {}
+                config = AutoConfig.for_model("mixtral", **_MIXTRAL | common | tiny)
             else:
                 # Llama's class at Qwen2.5's sizes, since a Qwen folder gets its own kind of tokenizer.
                 config = AutoConfig.for_model("llama", **_QWEN | common | (_TINY if self.tiny else {}))

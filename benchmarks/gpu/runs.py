@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -22,33 +23,40 @@ from rlhf.engine.start import DTYPES
 from rlhf.loop.ending import finish
 from rlhf.models.memory import estimate_memory
 
-_LORA = ["actor.lora_rank=16", "critic.lora_rank=16"]
+LORA = ["actor.lora_rank=16", "critic.lora_rank=16"]
+_MOST_MISMATCH = 1.0
+"""Nats, at the worst token."""
 _PHASES = ("generation", "reference", "reward", "critic", "actor", "optimizers")
 
 
 def steps(bench: Bench) -> Iterator[tuple[bool, str]]:
-    runs = [("opt-1.3b", dtype, []) for dtype in bench.dtypes]
-    runs += [("opt-1.3b", bench.dtypes[-1], _LORA), ("qwen-1.5b", bench.dtypes[-1], _LORA)]
-    for number, (shape, dtype, more) in enumerate(runs):
-        settings, overrides = (
-            bench.settings("steps", shape),
-            [f"train.dtype={dtype}", *more, *bench.overrides],
-        )
-        timings = in_fresh_process(time_our_steps, settings, overrides, False, number == 0)
-        shutil.rmtree(settings["output_dir"])
-        config = with_overrides(settings, overrides)
-        estimate = estimate_memory(config, DTYPES[dtype], DEVICE.type, 1, bench.length).peak_gb
-        seconds = {phase: median(step[phase] for step in timings.steps) for phase in ("step", *_PHASES)}
-        tokens = config.train.batch_size * median(timings.answer_tokens)
-        applied = [row for row in timings.rows if row["applied"]]
-        yield (
-            bool(applied) and (DEVICE.type == "cpu" or abs(estimate / timings.peak_gb - 1) <= 0.2),
-            f"{shape} {dtype}{' LoRA' * bool(more)}: {seconds['step']:.2f} s a step "
-            f"({', '.join(f'{phase} {seconds[phase]:.2f}' for phase in _PHASES)}), "
-            f"{tokens / seconds['step']:,.0f} answer tokens/s; peak {timings.peak_gb:.1f} GB, estimated "
-            f"{estimate:.1f}; {len(applied)} of {len(timings.rows)} updates applied; logprob_mismatch "
-            f"{max((row['logprob_mismatch'] for row in applied), default=0):.2g}",
-        )
+    for dtype in bench.dtypes:
+        yield timed_steps(bench, "opt-1.3b", dtype, [], "all weights", with_profile=dtype == bench.dtypes[0])
+    for shape in ("opt-1.3b", "qwen-1.5b"):
+        yield timed_steps(bench, shape, bench.dtypes[-1], LORA, "LoRA")
+
+
+def timed_steps(
+    bench: Bench, shape: str, dtype: str, more: list[str], label: str, with_profile: bool = False
+) -> tuple[bool, str]:
+    """It passes if an update is applied, sampling agrees with training, and the estimate is near the peak."""
+    settings, overrides = bench.settings("steps", shape), [f"train.dtype={dtype}", *more, *bench.overrides]
+    timings = in_fresh_process(time_our_steps, settings, overrides, False, with_profile)
+    shutil.rmtree(settings["output_dir"])
+    config = with_overrides(settings, overrides)
+    estimate = estimate_memory(config, DTYPES[dtype], DEVICE.type, 1, bench.length).peak_gb
+    seconds = {phase: median(step[phase] for step in timings.steps) for phase in ("step", *_PHASES)}
+    tokens = config.train.batch_size * median(timings.answer_tokens)
+    applied = [row for row in timings.rows if row["applied"]]
+    mismatch = max((row["logprob_mismatch"] for row in applied), default=math.inf)
+    return (
+        mismatch < _MOST_MISMATCH and (DEVICE.type == "cpu" or abs(estimate / timings.peak_gb - 1) <= 0.2),
+        f"{shape} {dtype}, {label}: {seconds['step']:.2f} s a step "
+        f"({', '.join(f'{phase} {seconds[phase]:.2f}' for phase in _PHASES)}), "
+        f"{tokens / seconds['step']:,.0f} answer tokens/s; peak {timings.peak_gb:.1f} GB, estimated "
+        f"{estimate:.1f}; {len(applied)} of {len(timings.rows)} updates applied; first KL "
+        f"{timings.rows[0]['kl']:.1e}; logprob_mismatch {mismatch:.2g}",
+    )
 
 
 def _gap(first: Path, second: Path) -> float:
@@ -58,7 +66,7 @@ def _gap(first: Path, second: Path) -> float:
 
 def recovery(bench: Bench) -> Iterator[tuple[bool, str]]:
     """With LoRA, so that the checkpoints fit a small disk."""
-    short = [*_LORA, f"generation.max_answer_tokens={bench.length // 4}", "train.warmup_steps=0"]
+    short = [*LORA, f"generation.max_answer_tokens={bench.length // 4}", "train.warmup_steps=0"]
     short += ["checkpoint.every=2", "guards.probe_answers=16", *bench.overrides]
     config = with_overrides(bench.settings("recovery"), short)
     folder, trainer = Path(config.output_dir), assembled(config)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlhf.cli.status import DEGENERATE, HEALTHY, exit_status, quieten_libraries
+from rlhf.cli.status import BAD_INPUT, DEGENERATE, HEALTHY, exit_status, quieten_libraries
 from rlhf.display.progress import TerminalObserver
 from rlhf.runs.storage import strict_json
 
@@ -40,4 +40,6 @@ def examine(
         print(strict_json(outcome, indent=2))
     else:
         show(outcome, Console())
+    if any(finding["kind"] == "does_not_fit" for finding in outcome["findings"]):
+        return BAD_INPUT
     return DEGENERATE if outcome["findings"] else HEALTHY

@@ -41,7 +41,7 @@ class LearnerConfig(Section):
     lora_modules: str | None = None
     """Adapt only the linear layers whose name contains this text. Default: all but the output head."""
     lora_experts: bool = False
-    """Also adapt the [experts](models.md#mixture-of-experts) of a mixture-of-experts model."""
+    """Also adapt the [experts](memory.md#mixture-of-experts) of a mixture-of-experts model."""
     zero_stage: int = Field(default=0, ge=0, le=3)
     """DeepSpeed's ZeRO stage, under its launcher."""
     gradient_checkpointing: bool = False
@@ -64,7 +64,7 @@ class ActorConfig(NamesModel, LearnerConfig):
     """A number, or [`auto`](algorithms.md#the-learning-rate), which is the default for RL in fp32.
     Otherwise the default is 1e-5, or 2e-4 with LoRA, and so is `auto` in fine-tuning."""
     quantize: Literal["nf4"] | None = None
-    """Under LoRA, [hold the frozen weights in 4 bits](models.md#qlora) (the `quantize` extra). The reference
+    """Under LoRA, [hold the frozen weights in 4 bits](memory.md#qlora) (the `quantize` extra). The reference
     and a critic with LoRA follow."""
     ema: bool = False
     """Also export `actor_ema/`, a moving average of the weights."""

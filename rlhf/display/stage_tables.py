@@ -1,4 +1,4 @@
-"""A check of the stages before RL, for a terminal."""
+"""A check of the stages before RL, and the plan of any stage, for a terminal."""
 
 from typing import Any
 
@@ -21,6 +21,23 @@ def print_stage_check(checked: dict[str, Any], console: Console) -> None:
         if "state_gb" in own:
             facts.add_row("Memory", f"{own['state_gb']:.1f} GB in one process, before activations")
             facts.add_row("Disk", f"{own['checkpoint_gb']:.1f} GB a checkpoint")
+        if "estimate" in own:
+            add_plan(facts, own["estimate"], with_host=True)
         if "run_seconds" in own:
             facts.add_row("Time", f"about {clock(own['run_seconds'])}")
         console.print(facts)
+
+
+def add_plan(facts: Table, estimate: dict[str, Any], with_host: bool) -> None:
+    where = f"on each of {estimate['ranks']} GPUs" if estimate["ranks"] > 1 else "in one process"
+    needed = f"about {estimate['rank_memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB {where}"
+    facts.add_row("Memory", needed, style="" if estimate["settings_to_fit"] == [] else "red")
+    for option in estimate["options"]:
+        facts.add_row("", f"{option['rank_memory_gb']:.1f} GB with {' '.join(option['settings'])}")
+    if with_host:
+        facts.add_row("Host memory", f"about {estimate['host_memory_gb']:.0f} GB on each node")
+    facts.add_row(
+        "Disk",
+        f"up to {estimate['disk_gb']:.1f} GB: {estimate['checkpoint_gb']:.1f} GB a checkpoint, "
+        f"{estimate['export_gb']:.1f} GB of exports",
+    )

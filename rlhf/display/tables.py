@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rlhf.core.countdown import clock
-from rlhf.display.stage_tables import print_stage_check
+from rlhf.display.stage_tables import add_plan, print_stage_check
 from rlhf.loop.result import Result
 from rlhf.reports.comparison import Comparison
 from rlhf.reports.outcome import Figures, before_and_after, gain_statement, habits_table, readings
@@ -150,18 +150,7 @@ def _print_estimates(checked: dict[str, Any], console: Console) -> None:
         f"{prompts['train']} to train on, {prompts['held_out']} held out, up to {prompts['longest']} tokens",
     )
     facts.add_row("Compute", f"{checked['dtype']} on {checked['device']}")
-    where = f"on each of {estimate['ranks']} GPUs" if estimate["ranks"] > 1 else "in one process"
-    needed = f"about {estimate['rank_memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB {where}"
-    facts.add_row("Memory", needed, style="" if estimate["settings_to_fit"] == [] else "red")
-    for option in estimate["options"]:
-        facts.add_row("", f"{option['rank_memory_gb']:.1f} GB with {' '.join(option['settings'])}")
-    if checked["device"] != "cpu":
-        facts.add_row("Host memory", f"about {estimate['host_memory_gb']:.0f} GB on each node")
-    facts.add_row(
-        "Disk",
-        f"up to {estimate['disk_gb']:.1f} GB: {estimate['checkpoint_gb']:.1f} GB a checkpoint, "
-        f"{estimate['export_gb']:.1f} GB of exports",
-    )
+    add_plan(facts, estimate, with_host=checked["device"] != "cpu")
     if checked["unchecked"]:
         console.print(facts, Text(checked["unchecked"], "yellow"))
         return

@@ -14,6 +14,7 @@ from rlhf.guards import limits
 from rlhf.guards.limits import Verdict
 from rlhf.guards.measures import Expected, Survey
 from rlhf.judge.description import describe, poor_start_cause
+from rlhf.models.room import RUN_ON_TOKENS
 from rlhf.rollout.sampler import Rollout, Sampler
 
 Look = Literal["screen", "probe", "admit"]
@@ -27,8 +28,6 @@ _ROUNDS: dict[Look, tuple[float, ...]] = {
 """The answers of each kind after each round, in multiples of `guards.probe_answers`."""
 _FEWEST_PROMPTS = 12
 """Sameness cannot be told from a handful, so training prompts fill up a smaller held-out set."""
-RUN_ON_TOKENS = 32
-"""People decode past the training limit, where a loop shows that the limit had cut off."""
 
 Surveyed = tuple[Survey, Rollout]
 

@@ -40,12 +40,17 @@ def exports_adapters(config: Config) -> bool:
     return files.takes_adapters(start)
 
 
+def is_critic_quantized(config: Config) -> bool:
+    """Not if it can share the trunk of the reward model, which is not."""
+    if not config.quantization_of("critic"):
+        return False
+    return critic_start(config) != config.reward.model or config.reward.offload
+
+
 def place_critic(config: Config, engine: Engine) -> tuple[Learner, bool]:
     """The critic, and whether its head still scores on a reward model's own scale."""
-    options, start = learner_options(config, engine, "critic"), critic_start(config)
-    require_trainable(config, "critic", start)
-    if start == config.reward.model and not config.reward.offload:
-        options = replace(options, quantize=False)  # it shares the reward model's trunk, which is not
+    options = replace(learner_options(config, engine, "critic"), quantize=is_critic_quantized(config))
+    require_trainable(config, "critic", critic_start(config))
     module, on_raw_scale = engine.ranks.together(lambda: load_critic(config, options))
     torch.manual_seed(config.seed)
     make_trainable(module, config.critic)

@@ -18,6 +18,8 @@ LOW_RANK_FILE = "qlora/low_rank.safetensors"
 Quantised again, a merged weight would fall back onto the values that it came from, and lose all it learned.
 It is in a folder of its own because servers read every safetensors file beside the config.
 """
+BYTES_IN_4_BITS = 0.5 + 4 / 64
+"""For each weight, with its share of a block's scale."""
 _LEAST_CAPABILITY = (6, 0)
 
 
@@ -62,6 +64,16 @@ def require_bitsandbytes(device: Device | None = None) -> None:
         ) from error
 
 
+def quantizable_layers(model: Any) -> dict[str, Any]:
+    """By their names in the trunk. A reward model trains its pooler."""
+    head = model.get_output_embeddings()
+    return {
+        name: layer
+        for name, layer in model.base_model.named_modules()
+        if type(layer) in (nn.Linear, Conv1D) and layer is not head and "pooler" not in name
+    }
+
+
 def quantize(model: Any, location: str, dtype: torch.dtype) -> None:
     """The trunk's linear layers go to NF4, one at a time, and every other weight to `dtype`."""
     base = files.adapter_base(location)
@@ -73,10 +85,8 @@ def quantize(model: Any, location: str, dtype: torch.dtype) -> None:
     path, trunk = files.find(location, LOW_RANK_FILE), model.base_model
     with files.loading(location):
         merged = files.read_tensors(path) if path else {}
-    for name in [name for name, layer in trunk.named_modules() if type(layer) in (nn.Linear, Conv1D)]:
+    for name in list(quantizable_layers(model)):  # by name, so that each is freed once it is replaced
         layer = trunk.get_submodule(name)
-        if layer is model.get_output_embeddings() or "pooler" in name:  # a reward model trains its pooler
-            continue
         weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
         earlier = None
         if f"{name}.up" in merged:

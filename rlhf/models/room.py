@@ -15,6 +15,8 @@ _ROOM_OF_A_WHOLE_BATCH = 2**30
 """A training batch that needs fewer bytes is not split, which would cost time and save little."""
 _MOST_ANSWERS = 256
 """Unless a training batch has more."""
+RUN_ON_TOKENS = 32
+"""The judge decodes past the training limit, as people do, where a loop shows that the limit had cut off."""
 PREFILL_WIDTHS = 16
 """One layer's work on a token of a prompt, in hidden states."""
 

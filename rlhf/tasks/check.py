@@ -20,15 +20,16 @@ from rlhf.guards.stalls import dead_reward
 from rlhf.loop.observer import Observer
 from rlhf.loop.schedule import total_steps
 from rlhf.models.batch import read_spans
+from rlhf.models.learners import require_trainable
 from rlhf.rewards.total import Scores
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.from_memory import on_disk_for_now
-from rlhf.tasks.planning import Machine, free_and_total_gb, plan, shortfall
+from rlhf.tasks.planning import Machine, does_not_fit, free_and_total_gb, note_an_unsharded_critic, plan
 from rlhf.tasks.rl.batches import flat_group_share
 from rlhf.tasks.rl.inputs import Inputs, read_inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 from rlhf.tasks.stored_run import start_alone
-from rlhf.tasks.supervised.preview import preview
+from rlhf.tasks.supervised.preview import plan_stages, preview
 
 _JUNK_PAIRS = 32
 _EXAMPLES = 8
@@ -38,27 +39,29 @@ _UNCHECKED = "The reference, the reward and the time were not checked"
 
 def check(config: Config, observer: Observer, on: str | None = None) -> dict[str, Any]:
     """`on` names another machine, for which the run is only planned."""
-    if on and config.task != "rl":
-        raise InputError(f"--on plans RL, and this config's task is {config.task}. Check it without --on.")
     with on_disk_for_now(config) as readable:
-        if on:
+        if on and config.task == "rl":
             return _check_for(Machine.named(on, readable), readable, observer)
+        if on:
+            return plan_stages(readable, on, observer.note)
         return _check(readable, observer) if config.task == "rl" else preview(readable, observer.note)
 
 
 def _check_for(machine: Machine, config: Config, observer: Observer) -> dict[str, Any]:
-    checked = _planned(read_inputs(config, observer.note), machine, machine.device_type)
+    inputs = read_inputs(config, observer.note)
+    require_trainable(config, "actor", config.actor.model)
+    checked = _planned(inputs, machine, machine.device_type, observer)
     unchecked = f"{_UNCHECKED}: for that, run `rlhf check` there, without --on."
     return checked | {"findings": checked["warnings"], "warnings": [], "unchecked": unchecked}
 
 
-def _planned(inputs: Inputs, machine: Machine, device: str) -> dict[str, Any]:
+def _planned(inputs: Inputs, machine: Machine, device: str, observer: Observer) -> dict[str, Any]:
     """What needs no weights."""
+    note_an_unsharded_critic(inputs.config, machine, observer.note)
     estimate, prompts = plan(inputs, machine), inputs.prompts
-    problem = shortfall(estimate)
     return {
         "findings": [],
-        "warnings": [asdict(Finding("does_not_fit", 0, problem))] if problem else [],
+        "warnings": [asdict(finding) for finding in does_not_fit(estimate)],
         "prompts": {
             "train": len(prompts.train),
             "held_out": len(prompts.held_out),
@@ -84,7 +87,7 @@ def _check(config: Config, observer: Observer) -> dict[str, Any]:
     except InputError as error:
         observer.note(str(error))  # the config may be about to be resumed, or run on another machine
     ranks = min(max(1, torch.cuda.device_count()), config.train.batch_size)
-    checked = _planned(inputs, Machine.of(engine, ranks), str(engine.device))
+    checked = _planned(inputs, Machine.of(engine, ranks), str(engine.device), observer)
     estimate, examples = checked["estimate"], list(inputs.prompts.train[:_EXAMPLES])
     to_load = estimate["parts"]["weights_gb"] + estimate["parts"]["sampling_gb"]
     free = free_and_total_gb(engine.device)[0]

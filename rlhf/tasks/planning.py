@@ -12,17 +12,23 @@ import torch
 
 from rlhf.config import Config, with_overrides
 from rlhf.core.errors import InputError
+from rlhf.core.findings import Finding
 from rlhf.engine.base import Engine
 from rlhf.engine.plain import MICRO_BATCH_TOKENS
 from rlhf.engine.start import DTYPES
 from rlhf.models import files
-from rlhf.models.memory import GB, MemoryEstimate, estimate_disk, estimate_memory
+from rlhf.models.memory import (
+    GB,
+    MemoryEstimate,
+    estimate_host_gb,
+    estimate_memory,
+    learners_of,
+    longest_example,
+)
 from rlhf.tasks.rl.inputs import Inputs, disk_needed
 
 _USABLE_SHARE = 0.9
 """The rest goes to the CUDA context, communication buffers and fragmentation."""
-_PROCESS_GB = 1.0
-"""Python, torch and the data, in each rank."""
 _NAME = re.compile(r"(?:(?:([1-9]\d*)x)?([1-9]\d*)x)?([1-9]\d*)GB", re.IGNORECASE)
 
 
@@ -64,11 +70,11 @@ def free_and_total_gb(device: torch.device) -> tuple[float, float]:
     return free / GB, total / GB
 
 
-def plan(inputs: Inputs, machine: Machine) -> dict[str, Any]:
-    """The `estimate` of `rlhf check`. No weight is loaded."""
+def plan(inputs: Inputs, machine: Machine, prefix: str = "") -> dict[str, Any]:
+    """The `estimate` of `rlhf check`. No weight is loaded. `prefix` goes before each setting."""
     each = _estimate(inputs, machine)
     alone = _estimate(inputs, machine, ranks=1) if machine.ranks > 1 else each
-    options = [] if machine.holds(each) else list(_options(inputs, machine))
+    options = [] if machine.holds(each) else list(_options(inputs, machine, prefix))
     parts = asdict(alone)
     return {
         "memory_gb": parts.pop("peak_gb"),
@@ -79,29 +85,41 @@ def plan(inputs: Inputs, machine: Machine) -> dict[str, Any]:
         "ranks": machine.ranks,
         "nodes": machine.nodes,
         "rank_memory_gb": each.peak_gb,
-        "host_memory_gb": _host_gb(inputs.config, machine),
+        "host_memory_gb": estimate_host_gb(inputs.config, machine.dtype, machine.ranks, machine.nodes),
         "disk_gb": disk_needed(inputs),
         "settings_to_fit": [] if machine.holds(each) else options[0]["settings"] if options else None,
         "options": options,
     }
 
 
-def shortfall(estimate: dict[str, Any]) -> str | None:
-    """In words, if the run does not fit."""
+def does_not_fit(estimate: dict[str, Any]) -> list[Finding]:
+    """One finding, or none."""
     if (settings := estimate["settings_to_fit"]) == []:
-        return None
+        return []
     advice = f"Add {' '.join(settings)}" if settings else "It takes more GPUs or a smaller model."
-    return (
+    message = (
         f"This run does not fit: its largest step needs about {estimate['rank_memory_gb']:.1f} GB in each "
         f"process, and {_USABLE_SHARE:.0%} of {estimate['device_memory_gb']:.0f} GB can be used. {advice}"
     )
+    return [Finding("does_not_fit", 0, message)]
 
 
 def warn_unless_it_fits(inputs: Inputs, engine: Engine, note: Callable[[str], None]) -> None:
     """The estimate is of the worst step, which a run may never meet, so it is not refused."""
     machine = Machine.of(engine, engine.ranks.size)
-    if _generous_gb(inputs, machine) > machine.device_gb and (problem := shortfall(plan(inputs, machine))):
-        note(problem)
+    note_an_unsharded_critic(inputs.config, machine, note)
+    if _generous_gb(inputs, machine) > machine.device_gb:
+        for finding in does_not_fit(plan(inputs, machine)):
+            note(finding.message)
+
+
+def note_an_unsharded_critic(config: Config, machine: Machine, note: Callable[[str], None]) -> None:
+    stage = config.actor.zero_stage
+    if machine.ranks > 1 and stage and config.has_critic and not config.critic.zero_stage:
+        note(
+            f"actor.zero_stage is {stage}, but critic.zero_stage is 0, so every rank holds the whole critic "
+            f"with its optimizer. To shard it too, set critic.zero_stage={stage}."
+        )
 
 
 def _estimate(
@@ -112,20 +130,21 @@ def _estimate(
     return estimate_memory(config, machine.dtype, machine.device_type, ranks or machine.ranks, longest)
 
 
-def _options(inputs: Inputs, machine: Machine) -> Iterator[dict[str, Any]]:
+def _options(inputs: Inputs, machine: Machine, prefix: str) -> Iterator[dict[str, Any]]:
     """One for each way to train that can fit: as asked, with LoRA, and with LoRA on 4-bit weights."""
     config, learners = inputs.config, inputs.config.learners
     lora = [f"{name}.lora_rank=16" for name, own in learners.items() if not own.lora_rank]
-    ways = [[], *([lora] if lora else [])]
-    if not config.actor.quantize and machine.device_type != "cpu":
-        unsharded = [f"{name}.zero_stage=0" for name, own in learners.items() if own.zero_stage]
-        ways.append([*lora, "actor.quantize=nf4", *unsharded])
+    is_quantized, quantize = learners_of(config)[0][0].is_quantized, f"{next(iter(learners))}.quantize=nf4"
+    unsharded = [f"{name}.zero_stage=0" for name, own in learners.items() if own.zero_stage]
+    ways: list[list[str]] = [[], lora] if lora else [[]]
+    if not is_quantized:
+        ways.append([*lora, quantize, *unsharded])
     for way in ways:
-        may_shard = machine.ranks > 1 and not (config.actor.quantize or "actor.quantize=nf4" in way)
+        may_shard = machine.ranks > 1 and not is_quantized and quantize not in way
         for savings in accumulate(filter(None, _savings(inputs, machine, may_shard)), initial=way):
             settings = list({setting.partition("=")[0]: setting for setting in savings}.values())
             if settings and machine.holds(estimate := _estimate(inputs, machine, settings)):
-                yield {"settings": settings, "rank_memory_gb": estimate.peak_gb}
+                yield {"settings": [prefix + each for each in settings], "rank_memory_gb": estimate.peak_gb}
                 break
 
 
@@ -134,9 +153,8 @@ def _savings(inputs: Inputs, machine: Machine, may_shard: bool) -> Iterator[list
     config, learners = inputs.config, inputs.config.learners.items()
     if may_shard:
         yield [f"{name}.zero_stage=2" for name, own in learners if own.zero_stage < 2]
-    one_answer = inputs.prompts.longest + config.generation.max_answer_tokens
-    if _micro_batch_tokens(config, machine) > one_answer:
-        yield [f"train.micro_batch_tokens={one_answer}"]
+    if _micro_batch_tokens(config, machine) > (least := longest_example(config, inputs.prompts.longest)):
+        yield [f"train.micro_batch_tokens={least}"]
     yield [f"{name}.gradient_checkpointing=true" for name, own in learners if not own.gradient_checkpointing]
     if may_shard:
         yield [f"{name}.zero_stage=3" for name, own in learners if own.zero_stage < 3]
@@ -148,22 +166,12 @@ def _micro_batch_tokens(config: Config, machine: Machine) -> int:
     return config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[machine.device_type == "cpu"]
 
 
-def _host_gb(config: Config, machine: Machine) -> float:
-    """On each node, beside what the devices hold."""
-    disk, ranks = estimate_disk(config), machine.ranks // machine.nodes
-    whole = disk.whole_model * machine.dtype.itemsize / 4
-    offloads = any(own.offload_optimizer and own.zero_stage for own in config.learners.values())
-    # A checkpoint holds the optimizer's state, and an offloaded one has the gradients beside it.
-    optimizer = offloads * disk.checkpoint * 4 / 3 / machine.nodes
-    copies = 1 / machine.nodes if config.actor.zero_stage == 3 else ranks
-    return ranks * _PROCESS_GB + whole + optimizer + config.reference.offload * whole * copies
-
-
 def _generous_gb(inputs: Inputs, machine: Machine) -> float:
     """Well above any peak, and quick: tracing a pass takes seconds, which a small run need not spend."""
     config = inputs.config
-    named = [own.model for own in (*config.learners.values(), config.reference, *config.reward.sources)]
-    length = inputs.prompts.longest + config.generation.max_answer_tokens
+    frozen = (config.reference, *config.reward.sources) if config.task == "rl" else ()
+    named = [own.model for own in (*config.learners.values(), *frozen)]
+    length = longest_example(config, inputs.prompts.longest)
     in_a_pass = _micro_batch_tokens(config, machine) + length
     cached = length * math.ceil(max(config.train.batch_size, 256) / machine.ranks)
     total = 0

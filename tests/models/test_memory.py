@@ -5,13 +5,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.profiler import profile
+from transformers import AutoConfig
 from typer.testing import CliRunner
 
 import rlhf
 from rlhf.cli.commands import app
 from rlhf.config import dump_config, with_overrides
+from rlhf.config.schema import LearnerConfig
 from rlhf.engine.plain import PlainEngine
 from rlhf.models.memory import GB, estimate_disk, estimate_memory
+from rlhf.models.outline import Outline
+from rlhf.models.tracing import Pass, trace
 from rlhf.tasks.rl.inputs import read_inputs, require_disk
 from tests.helpers import CPU, configure, function, tiny_model, train_with
 
@@ -78,6 +82,7 @@ def size_gb(folder, pattern):
             ["actor.lora_rank=4", "train.micro_batch_tokens=70", "guards.probe_answers=16"],
         ),
         ("qwen2", torch.bfloat16, ["actor.lora_rank=4"]),
+        ("opt", torch.float32, ["actor.lora_rank=4", "actor.quantize=nf4", "train.micro_batch_tokens=70"]),
         ("qwen2", torch.float32, ["actor.gradient_checkpointing=true", "critic.gradient_checkpointing=true"]),
         ("neox", torch.float32, []),
     ],
@@ -91,7 +96,7 @@ def test_the_estimate_is_near_what_a_run_allocates_and_writes(
     with profile(profile_memory=True) as profiler:
         train_with(config, lambda *_: None, engine=PlainEngine(config.train, CPU, dtype))
     peak = peak_bytes(profiler)
-    assert estimate.peak_gb == pytest.approx(peak / GB, rel=0.2)
+    assert estimate.peak_gb - estimate.tokenizer_gb == pytest.approx(peak / GB, rel=0.2)
     run = tmp_path / "run"
     assert estimate.checkpoint_gb == pytest.approx(size_gb(run, "*/step-000002/tensors-*"), rel=0.15)
     assert estimate.export_gb == pytest.approx(size_gb(run, "*/*.safetensors"), rel=0.05)
@@ -103,6 +108,20 @@ def enlarged(world, tmp_path, *overrides, **shape):
     path = tmp_path / "model" / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | shape))
     return config
+
+
+@pytest.mark.parametrize(
+    ("family", "lora_rank", "recompute", "accumulates"),
+    [("llama", 0, False, False), ("llama", 0, True, False), ("gpt2", 2, True, True), ("opt", 2, False, True)],
+)
+def test_three_layers_stand_for_all(tmp_path, monkeypatch, family, lora_rank, recompute, accumulates):
+    shape = {"hidden_size": 512, "num_attention_heads": 4, "num_hidden_layers": 7, "vocab_size": 4000}
+    AutoConfig.for_model(family, **shape).save_pretrained(tmp_path)
+    model = Outline.of(str(tmp_path), has_logits=True).trained_as(LearnerConfig(lora_rank=lora_rank))
+    given = model, Pass(2, 500, 400, accumulates, False, False), torch.bfloat16, False, True, recompute
+    quickly = trace.__wrapped__(*given)
+    monkeypatch.setattr("rlhf.models.tracing._TRACED_LAYERS", 7)
+    assert quickly == pytest.approx(trace.__wrapped__(*given), rel=0.02)
 
 
 def check_of(config, tmp_path, *arguments):

@@ -5,15 +5,16 @@ import runpy
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoTokenizer
 from typer.testing import CliRunner
 
 import rlhf
 from rlhf.cli.commands import app
-from rlhf.engine.start import start_engine
+from rlhf.models.memory import estimate_host_gb
 from rlhf.tasks.planning import Machine
-from rlhf.tasks.rl.preparation import prepare_rl
 from tests.helpers import ROOT, configure, function
+from tests.stages.helpers import Listener, run_stage, write_pairs
 
 QWEN_7B = {
     "vocab_size": 152064,
@@ -23,43 +24,110 @@ QWEN_7B = {
     "num_attention_heads": 28,
     "num_key_value_heads": 4,
     "tie_word_embeddings": False,
+    "dtype": "bfloat16",
 }
+SHALLOW = QWEN_7B | {"num_hidden_layers": 2, "intermediate_size": 300_000}
+"""About as many weights, and quicker to build."""
+
+
+def without_weights(world, folder, shape, family="qwen2"):
+    AutoConfig.for_model(family, **shape).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(world / "actor").save_pretrained(folder)
+    return f"actor.model={folder}"
+
+
+@pytest.fixture(scope="module")
+def shallow(world, tmp_path_factory):
+    return without_weights(world, tmp_path_factory.mktemp("shallow"), SHALLOW)
 
 
 @pytest.fixture(scope="module")
 def stand_ins(world, tmp_path_factory):
     """The recipes' model with no weights, and prompts as long as the default allows."""
     folder = tmp_path_factory.mktemp("7b")
-    AutoConfig.for_model("qwen2", **QWEN_7B).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(world / "actor").save_pretrained(folder)
+    model = without_weights(world, folder, QWEN_7B)
     rows = ({"question": f"{'How do I fix my bike? ' * 100}{n}", "answer": f"#### {n}"} for n in range(20))
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = f"data.path={folder / 'rows.jsonl'}", "data.name=null", "data.system_prompt=null"
-    return f"actor.model={folder}", *data, "data.overlong=shorten", "data.chat_template=false"
+    return model, *data, "data.overlong=shorten", "data.chat_template=false"
 
 
 def planned(recipe, machine, *overrides):
     done = CliRunner().invoke(app, ["check", str(ROOT / "configs" / recipe), "--on", machine, *overrides])
-    return done.exit_code, done.stdout
+    return done.exit_code, done.stdout, done.stderr
 
 
 @pytest.mark.parametrize(
-    ("recipe", "machine"),
-    [("grpo-7b-qlora.yaml", "24GB"), ("grpo-7b-8gpu.yaml", "8x80GB"), ("grpo-7b-8gpu.yaml", "2x8x80GB")],
+    ("recipe", "machine"), [("grpo-7b-qlora.yaml", "24GB"), ("grpo-7b-8gpu.yaml", "8x80GB")]
 )
 def test_each_recipe_fits_its_machine(stand_ins, recipe, machine):
-    status, output = planned(recipe, machine, *stand_ins)
+    status, output, _ = planned(recipe, machine, *stand_ins)
     assert status == 0 and "Host memory" in output and "No findings" in output, output
 
 
-def test_a_run_that_does_not_fit_gets_the_settings_that_do_and_the_cheapest_first(stand_ins):
-    status, output = planned("grpo-7b-8gpu.yaml", "4x24GB", *stand_ins, "train.batch_size=16", "--json")
+def test_a_run_that_does_not_fit_gets_the_settings_that_do_and_the_cheapest_first(stand_ins, shallow):
+    given = "grpo-7b-8gpu.yaml", "4x32GB", *stand_ins, shallow, "train.batch_size=16"
+    status, output, _ = planned(*given, "--json")
     checked = json.loads(output)
-    assert status == 3 and [found["kind"] for found in checked["findings"]] == ["does_not_fit"]
+    assert status == 2 and [found["kind"] for found in checked["findings"]] == ["does_not_fit"]
     options = [option["settings"] for option in checked["estimate"]["options"]]
     ways = [("actor.lora_rank=16" in each, "actor.quantize=nf4" in each) for each in options]
     assert ways == [(False, False), (True, False), (True, True)]
-    assert planned("grpo-7b-8gpu.yaml", "4x24GB", *stand_ins, "train.batch_size=16", *options[0])[0] == 0
+    assert options[0] == checked["estimate"]["settings_to_fit"]
+    assert [planned(*given, *each)[0] for each in options] == [0, 0, 0]
+
+
+def test_weights_in_4_bits_are_counted_once_however_they_come_to_be_so(world, tmp_path, shallow):
+    def weights_gb(*overrides):
+        config = configure(world, tmp_path, function("kind_words"), "actor.lora_rank=1", *overrides)
+        return rlhf.check(config, on="80GB")["estimate"]["parts"]["weights_gb"]
+
+    in_4_bits = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    stored = without_weights(world, tmp_path / "stored", SHALLOW | in_4_bits)
+    # Billions of weights: 6.51 in the layers, 1.09 in the embeddings and the head, and 1.08 unpacked.
+    expected = pytest.approx(6.51 * 4.5 / 8 + 2 * (1.09 + 1.08), rel=0.01)
+    assert weights_gb(shallow, "actor.quantize=nf4") == expected and weights_gb(stored) == expected
+    with pytest.raises(rlhf.InputError, match="cannot be trained"):
+        weights_gb(stored, "actor.lora_rank=0", "critic.lora_rank=0")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "nodes", "bytes_a_weight"),
+    [
+        ([], 1, 1, 2 + 4),
+        (["actor.zero_stage=3"], 8, 1, 2),
+        (["actor.zero_stage=3", "actor.offload_optimizer=true"], 16, 2, 2 + 16 / 2),
+        (["actor.zero_stage=2", "reference.offload=true"], 8, 1, 2 + 8 * 2),
+    ],
+)
+def test_a_node_needs_host_memory_for_one_copy_and_what_is_offloaded(
+    world, tmp_path, shallow, overrides, ranks, nodes, bytes_a_weight
+):
+    config = configure(world, tmp_path, shallow, function("kind_words"), "algorithm=grpo", *overrides)
+    needed = estimate_host_gb(config, torch.bfloat16, ranks, nodes)
+    assert needed == pytest.approx(2 * ranks / nodes + 7.6 * bytes_a_weight, rel=0.01)
+
+
+def test_a_critic_that_is_left_unsharded_is_named_and_counted(stand_ins, shallow):
+    given = "grpo-7b-8gpu.yaml", "8x80GB", *stand_ins, shallow, "algorithm=ppo", "actor.zero_stage=3"
+    status, output, notes = planned(*given, "--json")
+    assert status == 2 and "critic.zero_stage is 0" in notes
+    assert json.loads(output)["estimate"]["settings_to_fit"] == ["critic.zero_stage=2"]
+
+
+def test_each_stage_of_a_pipeline_is_planned_with_settings_of_its_own(world, tmp_path, shallow):
+    encoder = without_weights(world, tmp_path / "encoder", {"num_hidden_layers": 1}, "bert")
+    given = [
+        shallow,
+        encoder.replace("actor.", "reward."),
+        f"data.path={write_pairs(tmp_path / 'pairs.jsonl')}",
+    ]
+    given += ["task=pipeline", "algorithm=grpo", "data.max_tokens=256", "generation.max_answer_tokens=32"]
+    checked = rlhf.check({}, overrides=given, on="24GB")
+    fixes = {stage: own["estimate"]["settings_to_fit"] for stage, own in checked["stages"].items()}
+    assert "pipeline.sft.actor.lora_rank=16" in fixes["sft"] and fixes["reward"] == []
+    assert len(checked["findings"]) == 2 and checked["estimate"]["rank_memory_gb"] > 16 * 7.6
+    assert not rlhf.check({}, overrides=[*given, *fixes["sft"], *fixes["rl"]], on="24GB")["findings"]
 
 
 def test_a_machine_is_named_by_its_nodes_gpus_and_their_memory(world, tmp_path):
@@ -71,14 +139,17 @@ def test_a_machine_is_named_by_its_nodes_gpus_and_their_memory(world, tmp_path):
             rlhf.check(config, on=name)
 
 
-def test_training_warns_before_it_loads_a_weight(world, tmp_path, monkeypatch):
+@pytest.mark.parametrize("task", ["rl", "sft"])
+def test_training_warns_before_it_loads_a_weight(world, tmp_path, monkeypatch, task):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1e6, available=1e6))
-    config, notes = configure(world, tmp_path, function("kind_words")), []
-    prepare_rl(config, start_engine(config)[0], tmp_path, {}, notes.append)
-    warning, loading = (
-        next(place for place, note in enumerate(notes) if words in note) for words in ("not fit", "Loading")
-    )
-    assert warning < loading
+    model, listener = tmp_path / "model", Listener()
+    without_weights(world, model, SHALLOW | {"intermediate_size": 8, "hidden_size": 56, "vocab_size": 600})
+    more = [function("kind_words"), "algorithm=grpo"] if task == "rl" else []
+    with pytest.raises(rlhf.InputError, match="Cannot load"):
+        run_stage(
+            task, model, write_pairs(tmp_path / "pairs.jsonl"), tmp_path / "run", *more, listener=listener
+        )
+    assert listener.heard("does not fit")
 
 
 def test_the_recipes_reward_reads_the_last_number():

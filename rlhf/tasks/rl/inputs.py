@@ -68,8 +68,9 @@ def disk_needed(inputs: Inputs) -> float:
     saves += 1 / 3  # step 0 is weights alone
     kept = min(saves, config.checkpoint.keep + 3)  # the last healthy, the best, and one being written
     checkpoint, exports, best, snapshot = estimate_disk(config)
-    checkpoint += 2 * snapshot  # at worst, two sets that are not the present weights
-    snapshots = 4 * snapshot  # the starting weights, the latest, the best, and those about to replace one
+    # The best weights and the present ones; with the guards, the starting and the latest sound ones too.
+    snapshots = (4 if config.guards.enabled else 2) * snapshot
+    checkpoint += snapshots / 2  # at worst, the best and the latest are not the present weights
     return kept * checkpoint + snapshots + exports + best * bool(evaluations)
 
 

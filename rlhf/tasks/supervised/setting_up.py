@@ -12,6 +12,7 @@ from rlhf.engine.base import Engine
 from rlhf.loop.schedule import total_steps
 from rlhf.models import files
 from rlhf.runs.trackers import check_trackers
+from rlhf.tasks.planning import warn_unless_it_fits
 from rlhf.tasks.rl.inputs import Inputs, require_disk
 from rlhf.tasks.rl.origin import refuse_changes
 from rlhf.tasks.supervised.base import USUAL_TOKENS, SupervisedTask
@@ -28,7 +29,9 @@ def prepare_supervised(
     refuse_changes(stored, {"task": config.task})
     task = engine.ranks.together(lambda: read_task(config, engine, note))
     refuse_changes(stored, task.origin_of_settings())
-    engine.ranks.on_main(lambda: require_disk(Inputs(task.config, task.tokenizer, task.data), folder))
+    inputs = Inputs(task.config, task.tokenizer, task.data)
+    engine.ranks.on_main(lambda: require_disk(inputs, folder))
+    engine.ranks.on_main(lambda: warn_unless_it_fits(inputs, engine, note))
     task.load()
     return task
 
