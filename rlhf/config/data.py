@@ -53,6 +53,10 @@ class DataConfig(Section):
     """The column that holds the prompts. Default: recognised by name."""
     answer_column: str | None = None
     """`sft`: the column that holds the answers. Default: recognised by name."""
+    chosen_column: str | None = None
+    """The column that holds the better answer of a pair. Default: recognised by name."""
+    rejected_column: str | None = None
+    """The column that holds the worse one."""
     encoding: Encoding | None = None
     """The encoding of a text file that has no byte-order mark. Default: UTF-8, or a Windows code page."""
     max_prompt_tokens: int = Field(default=256, ge=1)
@@ -69,6 +73,9 @@ class DataConfig(Section):
     """Passed to the chat template, such as `{enable_thinking: false}`."""
     whole_rows: bool = True
     """Read [all that a row holds](data.md#conversations) for a chat template. A resumed run keeps its own."""
+    conventions: bool = True
+    """Read [other trainers' layouts](data.md#other-trainers-layouts) of calls and pairs, and obey marks on
+    rows. A resumed run keeps its own."""
     held_out: float = Field(default=0.1, ge=0, lt=1)
     """The share of prompts kept for evaluation and never trained on."""
     held_out_path: Location | None = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainSerializer, field_validator, model_validator
 
 from rlhf.config.data import DataConfig, PretrainConfig
 from rlhf.config.defaults import defaults_for, fill_in
@@ -38,8 +38,9 @@ class LearnerConfig(Section):
     """Train LoRA adapters of this rank; 0 trains every weight."""
     lora_alpha: float | None = Field(default=None, gt=0)
     """The adapters' change is multiplied by this over the rank. Default: the rank."""
-    lora_modules: str | None = None
-    """Adapt only the linear layers whose name contains this text. Default: all but the output head."""
+    lora_modules: str | Annotated[tuple[str, ...], PlainSerializer(list)] | None = None
+    """Adapt only the linear layers whose name contains this text, or one of a list such as
+    `[q_proj, v_proj]`. Default: all but the output head."""
     lora_experts: bool = False
     """Also adapt the [experts](memory.md#mixture-of-experts) of a mixture-of-experts model."""
     zero_stage: int = Field(default=0, ge=0, le=3)
@@ -66,6 +67,9 @@ class ActorConfig(NamesModel, LearnerConfig):
     quantize: Literal["nf4"] | None = None
     """Under LoRA, [hold the frozen weights in 4 bits](memory.md#qlora) (the `quantize` extra). The reference
     and a critic with LoRA follow."""
+    lora_tokens: list[str] | None = None
+    """Under LoRA, also train these tokens' embeddings. Default: in fine-tuning
+    [those that are untrained](stages.md#new-tokens-under-lora), and in RL none."""
     ema: bool = False
     """Also export `actor_ema/`, a moving average of the weights."""
     ema_decay: float = Field(default=0.992, ge=0, lt=1)
@@ -95,6 +99,8 @@ class TrainableReward(LearnerConfig, RewardConfig):
 
     quantize: Literal["nf4"] | None = None
     """Under LoRA, hold the frozen weights in 4 bits. `rlhf reward` takes the actor's unless it is set."""
+    lora_tokens: list[str] | None = None
+    """Under LoRA, also train these tokens' embeddings. Default: those that are untrained."""
     junk: list[JunkKind] = Field(default_factory=lambda: list(JUNK_KINDS))
     """The [kinds of junk](stages.md#junk) that `rlhf reward` teaches it to rank last; `false` for none."""
     junk_weight: float = Field(default=0.5, ge=0)

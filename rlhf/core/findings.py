@@ -69,6 +69,7 @@ WARNINGS = (
     "zero_loss",
     "loss_spike",
     "poor_start",
+    "poor_answers",
     "not_learning",
 )
 """Further kinds, whose detectors give their own advice."""

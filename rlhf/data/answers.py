@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,18 +11,28 @@ from typing import Any, NamedTuple
 from rlhf.config.data import DataConfig
 from rlhf.config.pipeline import Stage
 from rlhf.core.errors import InputError
+from rlhf.core.words import words
 from rlhf.data import cells
-from rlhf.data.columns import CLEAR_NAMES, CONVERSATION_NAMES, plain_name, prompt_column
-from rlhf.data.layouts import ROWS_TO_RECOGNISE, Request, is_blank, read_requests, shared_prompt
-from rlhf.data.prompt import Content, Message, plain_text
+from rlhf.data.columns import (
+    ANSWER_NAMES,
+    CLEAR_NAMES,
+    CONVERSATION_NAMES,
+    ROWS_TO_RECOGNISE,
+    plain_name,
+    prompt_column,
+)
+from rlhf.data.layouts import Request, is_blank, read_requests, shared_prompt
+from rlhf.data.prompt import ASSISTANT_CUE, Content, Message, plain_text
 from rlhf.data.rows import Notes, Row
 from rlhf.data.splits import stage_of
 
 ANSWERS = "(answers)"
 """The column under which a request carries its `Answers`."""
-_ANSWER_NAMES = ("completion", "chosen", "response", "output", "answer", "solution", "target", "instances")
-"""In order of precedence."""
+_TAKEN = "(taken)"
+"""The plain names of the columns that went into those, and the columns that they have displaced."""
 _PAIR_NAMES = ("chosen", "rejected")
+_WORDS_OF_A_QUESTION = 3
+_AS_TEXT = "Write the answer as text"
 
 
 class Answers(NamedTuple):
@@ -44,13 +55,48 @@ def answered_requests(
         # No other stage shares these prompts, so they need no answers.
         yield from read_requests(chain(head, rows), column, notes, config.whole_rows)
         return
-    column = None if column and plain_name(column) == "chosen" else column
+    is_in_pair = bool(column and plain_name(column) == "chosen")
+    column = None if is_in_pair else column
     layout = _Columns(head, column, config.answer_column, stage)
+    if layout.main == "chosen" and config.conventions and not is_in_pair:
+        _refuse_unread_question(head)
     parted = (row for row in (layout.parted(row, notes) for row in chain(head, rows)) if row)
     for request in read_requests(parted, column, notes, config.whole_rows, keep_blank=stage != "rl"):
-        if stage == "rl":
+        taken, dropped = request.columns.pop(_TAKEN)
+        if stage == "rl":  # whose actor reads no answer
+            taken = ()
             del request.columns[ANSWERS]
-        yield request._replace(unused=[name for name in request.unused if name != ANSWERS])
+        unused = [name for name in request.unused if plain_name(name) not in (ANSWERS, _TAKEN, *taken)]
+        yield request._replace(unused=unused + dropped)
+
+
+def _refuse_unread_question(head: list[Row]) -> None:
+    """Pairs with no column of prompts begin with theirs, unless it is in a column of an unknown name."""
+    suspects = Counter(name for row in head for name in _questions_beside_pair(row))
+    if names := [name for name, rows in suspects.items() if 2 * rows > len(head)]:
+        raise InputError(
+            f"{head[0].place}: these pairs have no column that is known to hold prompts, and "
+            f"{' or '.join(repr(name[:40]) for name in names[:5])} would not be read. Set data.column to the "
+            "column of prompts, or to 'chosen' if both answers begin with the prompt."
+        )
+
+
+def _questions_beside_pair(row: Row) -> Iterator[str]:
+    fields = {plain_name(key): value for key, value in row.values.items()}
+    chosen = _content(fields.get("chosen"), row.place, _AS_TEXT + ".")
+    has_dialogue = ASSISTANT_CUE in chosen if isinstance(chosen, str) else not is_blank(_questions(chosen))
+    for key, value in () if has_dialogue else row.values.items():
+        if plain_name(key) in (*_PAIR_NAMES, "system"):
+            continue
+        held = cells.unpacked(value)
+        is_conversation = isinstance(held, list) and held and all(map(cells.is_message, held))
+        is_prose = isinstance(held, str) and len(words(held)) >= _WORDS_OF_A_QUESTION
+        if is_conversation or (is_prose and held not in chosen):
+            yield key
+
+
+def _questions(turns: list[Message]) -> list[Message]:
+    return [turn for turn in turns if turn["role"] == "user"]
 
 
 def share_of(
@@ -69,18 +115,19 @@ class _Columns:
 
     def __init__(self, head: list[Row], column: str | None, answer_column: str | None, stage: Stage) -> None:
         found, place = dict.fromkeys(name for row in head for name in row.values), head[0].place
-        self._main, self._stage = prompt_column(found, column, place), stage
-        self._prompt_names = (self._main,) if column else (self._main, *CLEAR_NAMES)
-        self._answer_names = (plain_name(answer_column),) if answer_column else _ANSWER_NAMES
-        plain = set(map(plain_name, found)) - {self._main} | ({"chosen"} & {self._main})
+        self.main, self._stage = prompt_column(found, column, place), stage
+        self._prompt_names = (self.main,) if column else (self.main, *CLEAR_NAMES)
+        self._answer_names = (plain_name(answer_column),) if answer_column else ANSWER_NAMES
+        plain = set(map(plain_name, found)) - {self.main} | ({"chosen"} & {self.main})
         listed = ", ".join(repr(name[:40]) for name in list(found)[:20])
         if stage == "reward" and not plain >= set(_PAIR_NAMES):
             raise InputError(
-                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; found {listed}."
+                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; found {listed}. "
+                "For other names, set data.chosen_column and data.rejected_column."
             )
         has_answers = not plain.isdisjoint(self._answer_names)
-        self._is_plain_text = not has_answers and bool(column or self._main == "text")
-        has_turns = not plain.isdisjoint(CONVERSATION_NAMES) or self._main in CONVERSATION_NAMES
+        self._is_plain_text = not has_answers and bool(column or self.main == "text")
+        has_turns = not plain.isdisjoint(CONVERSATION_NAMES) or self.main in CONVERSATION_NAMES
         if not has_answers and (answer_column or not (has_turns or self._is_plain_text)):
             wanted = f"'{answer_column}'" if answer_column else "'completion', 'chosen', 'messages' or 'text'"
             raise InputError(
@@ -93,7 +140,8 @@ class _Columns:
         fields = {name: row.values[key] for name, key in keys.items()}
         own = next((name for name in self._prompt_names if name in fields and name != "chosen"), None)
         given = _content(fields[own], row.place) if own else ""
-        if len(sides := self._sides(fields, own, row.place, notes)) < (2 if self._stage == "reward" else 1):
+        named = self._sides(fields, own, row.place, notes)
+        if len(sides := list(named.values())) < (2 if self._stage == "reward" else 1):
             notes.count("Left out {rows} with a missing answer", row.place)
             return None
         sides = [_after_context(given, side) for side in sides]
@@ -106,32 +154,30 @@ class _Columns:
         if not all(isinstance(side, str) or side for side in sides):
             notes.count("Left out {rows} with no assistant's turn after a question", row.place)
             return None
-        if self._stage == "sft" and str(fields.get("label")).lower() == "false":
-            notes.count(
-                "Kept {rows} whose 'label' is false; if that marks a bad answer, take it out", row.place
-            )
         margin = _margin(fields.get("margin"), row.place) if self._stage == "reward" else None
         answers = Answers(sides if self._stage == "reward" else sides[:1], is_whole, margin)
-        values = row.values | {ANSWERS: answers}
+        taken = [*named.keys() - {"instances"}, *["margin"] * (self._stage == "reward")]
+        dropped = [keys[own]] if own and is_whole and not _is_within(given, [prompt, *sides]) else []
+        values = row.values | {ANSWERS: answers, _TAKEN: (taken, dropped if own not in named else [])}
         if is_whole:
             values[keys[own] if own else "prompt"] = prompt
         return Row(row.place, values)
 
-    def _sides(self, fields: dict[str, Any], own: str | None, place: str, notes: Notes) -> list[Content]:
+    def _sides(self, fields: dict[str, Any], own: str | None, place: str, notes: Notes) -> dict[str, Content]:
         present = [name for name, value in fields.items() if value is not None and value == value]
         whole = [own] if own and self._is_plain_text else []
         wanted = [*(name for name in self._answer_names if name != own), *whole, *CONVERSATION_NAMES]
         found = [name for name in wanted if name in present]
         name, rivals = next(iter(found), None), [rival for rival in found[1:] if rival != own]
-        if rivals and self._stage == "sft" and name != "chosen" and self._answer_names is _ANSWER_NAMES:
+        if rivals and self._stage == "sft" and name != "chosen" and self._answer_names is ANSWER_NAMES:
             fix = "data.answer_column chooses"
             notes.count(f"Took the answer of {{rows}} from '{name}', not from '{rivals[0]}'; {fix}", place)
         if name == "instances":  # Self-Instruct's
             first = listed[0] if isinstance(listed := cells.unpacked(fields[name]), list) and listed else None
-            return [cells.as_text(first.get("output"), place)] if isinstance(first, dict) else []
+            return {name: cells.as_text(first.get("output"), place)} if isinstance(first, dict) else {}
         names = _PAIR_NAMES if name == "chosen" or self._stage == "reward" else (name,)
-        remedy = "Write the answer as text" + ", or set data.answer_column" * (self._stage != "reward") + "."
-        return [_content(fields[name], place, remedy) for name in names if name in present]
+        remedy = _AS_TEXT + ", or set data.answer_column" * (self._stage != "reward") + "."
+        return {name: _content(fields[name], place, remedy) for name in names if name and name in present}
 
 
 def _content(value: Any, place: str, remedy: str = cells.FOR_A_PROMPT) -> Content:
@@ -142,6 +188,13 @@ def _content(value: Any, place: str, remedy: str = cells.FOR_A_PROMPT) -> Conten
     if isinstance(value, list):
         return cells.as_messages(value, place)
     return cells.as_text(value, place, remedy)
+
+
+def _is_within(prompt: Content, whole: list[Content]) -> bool:
+    """Whether a conversation that takes a prompt's place says all that it did."""
+    text = "\n".join(map(plain_text, whole))
+    parts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
+    return all(part.strip() in text for part in parts)
 
 
 def _after_context(prompt: Content, side: Content) -> Content:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from typing import Any
@@ -13,7 +14,8 @@ from rlhf.data.prompt import Message
 FOR_A_PROMPT = "Correct the row, or set data.column to the column that holds the prompt."
 _ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant"}
 _ROLES |= dict.fromkeys(("bot", "model", "bing", "bard"), "assistant")
-_MESSAGE_KEYS = ("role", "from", "content", "value")
+MESSAGE_KEYS = ("role", "from", "content", "value")
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PACKED_CONVERSATION = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
@@ -27,6 +29,16 @@ def as_text(value: Any, place: str, remedy: str = FOR_A_PROMPT) -> str:
     if type(value) in (int, float):
         return str(value)
     raise InputError(f"{place}: expected text or a list of chat messages, not {repr(value)[:60]}. {remedy}")
+
+
+def as_number(value: Any) -> float | None:
+    """True is 1 and false is 0, also as a table's text."""
+    text = str(value).strip().lower()
+    try:
+        number = _TRUTHS[text] if text in _TRUTHS else float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
 
 
 def is_empty(value: Any) -> bool:
@@ -56,17 +68,21 @@ def looks_like_conversation(value: Any) -> bool:
     return isinstance(value, str) and bool(_PACKED_CONVERSATION.match(value))
 
 
-def is_message(turn: Any) -> bool:
-    fields = _lower_keys(turn)
+def role_of(turn: Any) -> str | None:
+    fields = lower_keys(turn)
     role = fields.get("role") or fields.get("from")
-    return isinstance(role, str) and bool(fields.keys() & {"content", "value", "tool_calls"})
+    return _ROLES.get(role.strip().lower(), role.strip().lower()) if isinstance(role, str) else None
+
+
+def is_message(turn: Any) -> bool:
+    return role_of(turn) is not None and bool(lower_keys(turn).keys() & {"content", "value", "tool_calls"})
 
 
 def as_messages(turns: list[Any], place: str) -> list[Message]:
     return [_message(turn, place) for turn in turns]
 
 
-def _lower_keys(turn: Any) -> dict[str, Any]:
+def lower_keys(turn: Any) -> dict[str, Any]:
     return {str(key).lower(): value for key, value in turn.items()} if isinstance(turn, dict) else {}
 
 
@@ -76,16 +92,15 @@ def _message(turn: Any, place: str) -> Message:
             f"{place}: {repr(turn)[:60]} is not a chat message. "
             'Write each as {"role": "user", "content": "..."}.'
         )
-    fields = _lower_keys(turn)
-    role = (fields.get("role") or fields["from"]).strip().lower()
+    fields = lower_keys(turn)
     content = fields.get("content") or fields.get("value")
     if isinstance(content, list):
         content = "".join(_text_of_part(part, place) for part in content)
     # Parquet gives every message every field, and a template takes an empty tool_calls for a call.
-    others = {key: v for key, v in fields.items() if key not in _MESSAGE_KEYS and not is_empty(v)}
+    others = {key: v for key, v in fields.items() if key not in MESSAGE_KEYS and not is_empty(v)}
     if isinstance(calls := unpacked(others.get("tool_calls")), list):
         others["tool_calls"] = [_with_unpacked_arguments(call) for call in calls]
-    return {"role": _ROLES.get(role, role), "content": as_text(content, place), **others}
+    return {"role": role_of(turn), "content": as_text(content, place), **others}
 
 
 def _text_of_part(part: Any, place: str) -> str:

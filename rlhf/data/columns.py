@@ -10,6 +10,9 @@ CLEAR_NAMES = ("prompt", "prompts", *CONVERSATION_NAMES, "instruction")
 LOOSE_NAMES = ("question", "questions", "query", "problem", "input", "text")
 """Used only where exactly one is present, since each may also mean something else."""
 PROMPT_NAMES = (*CLEAR_NAMES, *LOOSE_NAMES, "chosen")
+ANSWER_NAMES = ("completion", "chosen", "response", "output", "answer", "solution", "target", "instances")
+"""In order of precedence."""
+ROWS_TO_RECOGNISE = 100
 
 
 def plain_name(name: str) -> str:

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from rlhf.core.words import COMMON_END_MARKERS
 from rlhf.data.answers import Answers
-from rlhf.data.encoder import PromptEncoder, Verbatim, bare_tokens, opening_tokens, spelled
+from rlhf.data.encoder import PromptEncoder, Verbatim, bare_tokens, opening_tokens
 from rlhf.data.prompt import Content, Message, Prompt, is_prefilled
+from rlhf.data.targets import Unlearnable, templated, untemplated
+from rlhf.data.turns import is_answer, weight_of
 
 IGNORED = -100
 
@@ -26,6 +27,7 @@ class Demonstrator:
         self._turn_end = eos if turn_end is None else turn_end
         self._text_end = self._turn_end if eos is None else eos
         self.end_ids = {self._turn_end, self._text_end} - {None}
+        """It grows by those that the template ends calls with."""
         self._opening = opening_tokens(encoder.tokenizer)
 
     def of(self, prompt: Prompt, answers: Answers) -> tuple[list[Demonstration], bool]:
@@ -46,21 +48,19 @@ class Demonstrator:
     ) -> tuple[list[int], list[int]]:
         """The prompt's tokens, and the answer's with its end token."""
         if not asked:
-            tokens = self._opening + self._ended(
-                bare_tokens(self._tokenizer, [answer["content"]])[0], self._text_end
-            )
+            text = untemplated(answer, "")
+            tokens = self._opening + self._ended(bare_tokens(self._tokenizer, [text])[0], self._text_end)
             return tokens[:1], tokens[1:]
-        opening, text, end = encoder.render(asked), answer["content"], self._text_end
+        opening, template, end = encoder.render(asked), encoder.template, self._text_end
         if isinstance(asked, str):
-            end = self._turn_end if encoder.template and encoder.template.wrote(asked) else end
-        elif encoder.template:
-            end = self._turn_end
-            turns = Prompt("", [], asked).answered(text) if is_prefilled(asked) else [*asked, answer]
-            if (whole := encoder.template.whole(turns, prompt.options)).startswith(opening):
-                text, closing = whole.removeprefix(opening), spelled(self._tokenizer, [end])
-                text = text.rpartition(closing)[0] if closing in text else text.rstrip()
-        elif not is_prefilled(asked):
-            text = f" {text}"
+            text = untemplated(answer, opening)
+            end = self._turn_end if template and template.wrote(asked) else end
+        elif template:
+            text, own_end = templated(template, asked, answer, opening, prompt.options)
+            end = self._turn_end if own_end is None else own_end
+            self.end_ids.add(end)
+        else:
+            text = " " * (not is_prefilled(asked)) + untemplated(answer, opening)
         before, joined = encoder.tokenize([asked, asked], [opening, opening + text])
         # Where a token would span both, the answer gets its own: the actor cannot take back its prompt's.
         is_apart = joined[: len(before)] == before
@@ -82,20 +82,15 @@ def _exchanges(prompt: Prompt, answers: Answers) -> list[tuple[Content, Message]
     side = answers.sides[0]
     following = [{"role": "assistant", "content": side}] if isinstance(side, str) else side
     if prompt.messages is None and len(following) == 1:
-        return [(Verbatim(prompt.text), following[0])]
-    turns = [*prompt.conversation(), *following]
-    question = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0)
-    first = question + 1 if answers.is_conversation else len(turns) - len(following)
-    return [(turns[:at], turns[at]) for at in range(first, len(turns)) if is_answer(turns[at])]
-
-
-def is_answer(turn: Message) -> bool:
-    """An empty turn would teach saying nothing. One with more fields may call a tool."""
-    return turn["role"] == "assistant" and (says_something(turn["content"]) or len(turn) > 2)
-
-
-def says_something(text: str) -> bool:
-    """More than space and spelled-out end markers."""
-    for marker in COMMON_END_MARKERS:
-        text = text.replace(marker, "")
-    return bool(text.strip())
+        exchanges: list[tuple[Content, Message]] = [(Verbatim(prompt.text), following[0])]
+    else:
+        turns = [*prompt.conversation(), *following]
+        question = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0)
+        first = question + 1 if answers.is_conversation else len(turns) - len(following)
+        exchanges = [(turns[:at], turns[at]) for at in range(first, len(turns)) if is_answer(turns[at])]
+    if any(weight_of(turn) is None for _, turn in exchanges):
+        raise Unlearnable("with a turn whose weight is no number; write 0 or false, or else 1 or true")
+    learned = [(asked, turn) for asked, turn in exchanges if weight_of(turn)]
+    if exchanges and not learned:
+        raise Unlearnable("in which every answer is marked as not to be learned")
+    return learned

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from rlhf.core.errors import InputError
 from rlhf.data import cells
-from rlhf.data.columns import CLEAR_NAMES, CONVERSATION_NAMES, plain_name, prompt_column
+from rlhf.data.columns import CLEAR_NAMES, CONVERSATION_NAMES, ROWS_TO_RECOGNISE, plain_name, prompt_column
 from rlhf.data.prompt import ASSISTANT_CUE, Content, Message, is_prefilled
 from rlhf.data.rows import Notes, Row
 
-ROWS_TO_RECOGNISE = 100
 _PREFILLING_NAMES = ("prompt", "prompts")
 """Under any other name, a closing assistant turn is an old answer."""
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

@@ -13,8 +13,10 @@ from rlhf.core.errors import InputError
 from rlhf.data import limits, splits
 from rlhf.data.answers import answered_requests, share_of
 from rlhf.data.columns import PROMPT_NAMES, plain_name
+from rlhf.data.conventions import in_usual_layout
 from rlhf.data.encoder import PromptEncoder
 from rlhf.data.layouts import Request, read_requests
+from rlhf.data.marks import without_marked
 from rlhf.data.other_files import refuse_other_file
 from rlhf.data.portions import Portion, evaluation_portions, training_portions
 from rlhf.data.prompt import Prompt
@@ -48,7 +50,10 @@ def check_sources(config: DataConfig, stage: Stage = "rl") -> None:
     for portion in training_portions(config):
         if (source := portion.source).is_local and not portion.named:
             notes = Notes()
-            if next(_requests(_rows(source, stage, notes), source, config, stage, notes), None) is None:
+            if (
+                next(_requests(_rows(source, config, stage, notes), source, config, stage, notes), None)
+                is None
+            ):
                 raise _no_prompts(source, notes)
 
 
@@ -60,9 +65,11 @@ def load_prompts(
 
     def read(portion: Portion) -> np.ndarray:
         start, source, source_notes = len(store), portion.source, Notes()
-        rows: Iterable[Row] = _rows(source, stage, source_notes)
+        rows: Iterable[Row] = _rows(source, config, stage, source_notes)
         if portion.shares:
-            count = sum(1 for _ in _rows(source, stage, Notes())) if source.files else len(source.dataset)
+            count = (
+                sum(1 for _ in _rows(source, config, stage, Notes())) if source.files else len(source.dataset)
+            )
             rows = portion.of(rows, count, stage, seed, source_notes)
         requests = _requests(rows, source, config, stage, source_notes, portion.evaluates)
         if config.shares and not portion.evaluates:
@@ -114,12 +121,15 @@ def _requests(
     notes: Notes,
     evaluates: bool = False,
 ) -> Iterator[Request]:
+    column = source.config.column
+    rows = in_usual_layout(rows, column, config, stage, evaluates)
     if stage == "rl" and not config.shares:
-        return read_requests(rows, source.config.column, notes, config.whole_rows)
-    return answered_requests(rows, source.config.column, config, stage, notes, evaluates)
+        return read_requests(rows, column, notes, config.whole_rows)
+    requests = answered_requests(rows, column, config, stage, notes, evaluates)
+    return without_marked(requests, stage, notes) if stage != "rl" and config.conventions else requests
 
 
-def _rows(source: Source, stage: Stage, notes: Notes) -> Iterator[Row]:
+def _rows(source: Source, config: DataConfig, stage: Stage, notes: Notes) -> Iterator[Row]:
     column = source.config.column
     too_many = InputError(
         f"{source.label} has more than the limit of {limits.MAX_ROWS:,} rows. "
@@ -129,7 +139,9 @@ def _rows(source: Source, stage: Stage, notes: Notes) -> Iterator[Row]:
         raise too_many
     for path in source.files:
         refuse_other_file(path)
-    usual = ("text", *PROMPT_NAMES) if stage == "sft" else PROMPT_NAMES  # a plain file's lines get the first
+    # A plain file's lines get the first.
+    usual: tuple[str, ...] = ("text", *PROMPT_NAMES) if stage == "sft" else PROMPT_NAMES
+    usual += (plain_name(config.chosen_column),) if config.chosen_column else ()
     rows = source.rows((plain_name(column),) if column else usual, notes)
     yield from islice(rows, limits.MAX_ROWS)
     if next(rows, None):

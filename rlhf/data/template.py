@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -54,10 +55,29 @@ class Template:
 
     def turn_end(self) -> int | None:
         """The token that closes an answer. Where there is none, the one that opens the next turn."""
-        after = self._between(_TURNS[:2], "ANSWER").strip() or self._between(_TURNS, "ANSWER", "SEQUEL")
-        added = self._tokenizer.get_added_vocab()
-        found = [token for token in added if token.strip() and after.lstrip().startswith(token)]
-        return added[max(found, key=len)] if found else None
+        return self.added_tokens.get(self.closing)
+
+    def added_token(self, text: str, stands: Callable[[str, str], bool]) -> str:
+        """The longest of those that the text starts with, or ends with. Empty if there is none."""
+        found = (token for token in self.added_tokens if token.strip() and stands(text, token))
+        return max(found, key=len, default="")
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_added_vocab())
+
+    @cached_property
+    def closing(self) -> str:
+        """The text of `turn_end`."""
+        last, earlier = self._between(_TURNS[:2], "ANSWER"), self._between(_TURNS, "ANSWER", "SEQUEL")
+        # A tag before an EOS that ends every turn closes only a part of one, such as its text or reasoning.
+        if (eos := self._tokenizer.eos_token) and eos in last and eos in earlier:
+            return str(eos)
+        return self.added_token((last.strip() or earlier).lstrip(), str.startswith)
+
+    @cached_property
+    def closes_turns(self) -> bool:
+        return bool(self._between(_TURNS[:2], "ANSWER").strip())
 
     @cached_property
     def _cue(self) -> str:

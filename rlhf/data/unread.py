@@ -1,11 +1,11 @@
 """What the rows hold that never reaches the actor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlhf.data.encoder import PromptEncoder
 from rlhf.data.layouts import Request
-from rlhf.data.prompt import Message
+from rlhf.data.prompt import Message, transcript
 from rlhf.data.template import TemplateRefusal
 
 
@@ -15,7 +15,26 @@ class Unread:
     def __init__(self, encoder: PromptEncoder) -> None:
         self.columns: dict[str, None] = {}
         self._encoder = encoder
-        self._is_read: dict[str, bool] = {}
+        # An id only ties a result to its call, as their order does.
+        self._is_read = {_label("tool_call_id", "tool"): True}
+
+    def settle(self, fields: Iterable[str], is_read: bool) -> None:
+        """For fields of the assistant's turns whose use is not up to a template."""
+        self._is_read.update((_label(field, "assistant"), is_read) for field in fields)
+
+    def observe_answered(self, turns: list[Message], options: dict[str, Any]) -> None:
+        """A conversation with its answer, whose turns no prompt holds."""
+        template = self._encoder.template
+
+        def differs(other: list[Message]) -> bool:
+            if template is None:
+                return transcript(other) != transcript(turns)
+            try:
+                return template.whole(other, options) != template.whole(turns, options)
+            except TemplateRefusal:
+                return True
+
+        self._observe_fields(turns, differs)
 
     def observe(self, request: Request, rendered: str) -> None:
         content, options = request.content, request.options
@@ -38,7 +57,7 @@ class Unread:
     def _observe_fields(self, messages: list[Message], differs: Callable[[list[Message]], bool]) -> None:
         for index, message in enumerate(messages):
             for key, value in message.items():
-                label = f"the '{key}' of {message['role']} messages"
+                label = _label(key, message["role"])
                 if key != "role" and value and label not in self._is_read:
                     changed = message | {key: "…"} if key == "content" else _without(message, key)
                     self._is_read[label] = differs([*messages[:index], changed, *messages[index + 1 :]])
@@ -48,6 +67,10 @@ class Unread:
         if not unread:
             return []
         return [f"The actor does not read {', or '.join(unread)}: no chat template puts that in its prompt."]
+
+
+def _label(field: str, role: str) -> str:
+    return f"the '{field}' of {role} messages"
 
 
 def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:

@@ -23,8 +23,8 @@ def describe_export(lead: str, chosen: Admitted, is_hacked: bool) -> str:
     faults = [found for found in chosen.verdict.warnings if found.kind not in ONLY_REPORTED]
     parts = [f"{lead}/ holds the {'' if faults or is_hacked else 'healthy '}{chosen.snapshot}."]
     for found in faults:
-        if found.kind == "poor_start":
-            parts.append(f"Its answers are not sound (poor_start): {found.message}")
+        if found.kind in ("poor_start", "poor_answers"):
+            parts.append(f"Its answers are not sound ({found.kind}): {found.message}")
         else:
             parts.append(f"It has a fault that the settings let pass ({found.kind}). {found.message}")
     if (chosen.verdict.reading or {}).get("training_prompts"):

@@ -3,16 +3,19 @@
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from rlhf.config import Config
 from rlhf.config.schema import LearnerConfig
 from rlhf.core.errors import InputError
 from rlhf.data.template import Template
 from rlhf.models import files
+from rlhf.models.added_tokens import load_with_every_token
 from rlhf.models.batch import Batch, SpanModel
 from rlhf.models.head import after_head, changes_logits, instead_of_head
 from rlhf.models.layers import recompute_layers
@@ -25,11 +28,15 @@ class LanguageModel(SpanModel):
     def __init__(self, transformer: Any, location: str | None = None) -> None:
         super().__init__(transformer)
         self.location = location
-        self.vocabulary_size: int = transformer.get_output_embeddings().weight.shape[0]
+        self._loaded_size: int = transformer.get_output_embeddings().weight.shape[0]
         arguments = inspect.signature(transformer.forward).parameters
         self._can_skip_logits = "logits_to_keep" in arguments
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # by transformers' version
         self._changes_logits = False if self.packed else changes_logits(transformer)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return max(self._loaded_size, self.new_tokens.stop)
 
     def forward(self, batch: Batch) -> Tensor:
         """[positions read, vocabulary], or what `batch.read` makes of them."""
@@ -83,6 +90,14 @@ def load_language_model(location: str, options: LoadOptions) -> LanguageModel:
     model.adapter_base = location if files.takes_adapters(base or location) else None
     model.starts_from_adapter = base is not None
     return model
+
+
+def load_for_actor(location: str, options: LoadOptions, config: Config) -> LanguageModel:
+    """The actor or its reference. A fine-tuning run is opened with the embeddings that it added."""
+    if config.task != "sft" and not config.actor.lora_tokens:
+        return load_language_model(location, options)
+    tokens = len(files.load_tokenizer(location, config.actor.special_tokens))
+    return load_with_every_token(partial(load_language_model, location), options, tokens)
 
 
 def make_trainable(model: SpanModel, settings: LearnerConfig) -> None:

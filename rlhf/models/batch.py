@@ -79,6 +79,8 @@ class SpanModel(nn.Module):
         self.adapter_base: str | None = None
         """What its adapters can be saved on top of, without the weights that they adapt."""
         self.starts_from_adapter = False
+        self.new_tokens = range(0)
+        """Those whose embeddings were added after loading."""
 
     def batch(self, spans: Sequence[Span], device: torch.device | None = None) -> Batch:
         """With no spans, a one-token stand-in, for a rank that has to keep step with the others."""

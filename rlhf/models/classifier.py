@@ -11,6 +11,7 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+from rlhf.core.errors import InputError
 from rlhf.models import files, value
 from rlhf.models.batch import Batch, SpanModel
 from rlhf.models.loading import LoadOptions, from_pretrained, load_transformer
@@ -56,6 +57,12 @@ class CausalClassifier(SpanModel):
 def empty_classifier(location: str) -> Any:
     """With one logit, and no weights."""
     config = files.read_config(location)
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not files.runs_own_code(config):
+        raise InputError(
+            f"'{location}' cannot become a reward model: transformers has no sequence classifier for its "
+            f"family, {config.model_type}. Set reward.model to a model of another, such as Llama or Qwen. It "
+            "need not be the actor's."
+        )
     config.num_labels, config.problem_type = 1, None
     with files.loading(location), torch.device("meta"):
         return files.from_config(AutoModelForSequenceClassification, config)

@@ -18,6 +18,7 @@ from rlhf.engine.experts import find_experts
 from rlhf.models import files
 from rlhf.models.four_bit import LowRank
 from rlhf.models.layers import recompute
+from rlhf.models.token_rows import ROWS, layers_with_token_rows
 
 ADAPTER_FILE = "adapter_model.safetensors"
 _ADAPTER = "default"
@@ -31,11 +32,15 @@ def add_adapters(model: Any, settings: LearnerConfig) -> None:
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | Conv1D) and layer is not model.get_output_embeddings()
     ]
-    targets = [name for name in linear if (settings.lora_modules or "") in name]
-    if not targets:
+    wanted = (
+        [settings.lora_modules] if isinstance(settings.lora_modules, str) else settings.lora_modules or [""]
+    )
+    targets = [name for name in linear if any(part in name for part in wanted)]
+    if missing := [part for part in wanted if not any(part in name for name in targets)]:
         raise InputError(
-            f"lora_modules '{settings.lora_modules}' is in no linear layer's name. "
-            f"This model's are like '{linear[-1]}'."
+            f"lora_modules '{missing[0]}' is in no linear layer's name. This model's are like "
+            f"'{linear[-1]}'. Leave lora_modules out to adapt them all. Embeddings and the output head are "
+            "trained for the tokens in lora_tokens."
         )
     alpha = settings.lora_alpha or settings.lora_rank
     experts = find_experts(model) if settings.lora_experts else {}
@@ -62,7 +67,7 @@ def _adapted(model: nn.Module) -> Iterator[tuple[str, Any]]:
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     # peft's own switch also flips requires_grad, which DeepSpeed has built its hooks on.
-    layers = [layer for _, layer in _adapted(model)]
+    layers = [layer for _, layer in (*_adapted(model), *layers_with_token_rows(model))]
     for layer in layers:
         layer._disable_adapters = True
     try:
@@ -94,6 +99,8 @@ def save_adapters(model: Any, tensors: dict[str, Tensor], base: str, task: str |
     config = replace(
         model.peft_config[_ADAPTER], base_model_name_or_path=name, revision=revision, task_type=task
     )
+    if ids := {name: ids.tolist() for name, (ids, _) in token_rows(model, tensors).items()}:
+        config.trainable_token_indices = ids
     config.save_pretrained(folder)
     stored = {saved_name(f"transformer.{name}"): tensor for name, tensor in tensors.items()}
     save_file(stored, folder / ADAPTER_FILE, metadata={"format": "pt"})
@@ -101,11 +108,27 @@ def save_adapters(model: Any, tensors: dict[str, Tensor], base: str, task: str |
 
 def saved_name(name: str) -> str:
     """In an adapter's file, of a learner's tensor."""
-    return f"base_model.model.{name.removeprefix('transformer.').replace(f'.{_ADAPTER}.', '.')}"
+    name = name.removeprefix("transformer.").replace(f".{_ADAPTER}.", ".")
+    return f"base_model.model.{name.replace(f'.{ROWS}', '.token_adapter.trainable_tokens_delta')}"
 
 
 def is_adapter(name: str) -> bool:
+    """A low-rank factor."""
     return ".lora_A." in name or ".lora_B." in name
+
+
+def is_merged(name: str) -> bool:
+    """A whole model has no such tensor: it goes into another."""
+    return is_adapter(name) or name.endswith(f".{ROWS}")
+
+
+def token_rows(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """The ids and the rows of the trained tokens, by layer. Tied layers come once, as in `tensors`."""
+    return {
+        name: (layer.token_ids.cpu(), tensors[f"{name}.{ROWS}"])
+        for name, layer in layers_with_token_rows(model)
+        if f"{name}.{ROWS}" in tensors
+    }
 
 
 def without_adapters(name: str) -> str:

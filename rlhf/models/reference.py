@@ -11,7 +11,7 @@ from torch import Tensor
 from rlhf.config import Config
 from rlhf.core.errors import InputError
 from rlhf.engine.base import Engine, Placed
-from rlhf.models.actor import load_language_model
+from rlhf.models.actor import load_for_actor
 from rlhf.models.loading import LoadOptions
 from rlhf.models.lora import adapters_off
 
@@ -50,7 +50,7 @@ def load_reference(config: Config, engine: Engine, actor: Placed) -> Placed:
         options = LoadOptions(engine.dtype, config.train.fast_path, quantize=True)
     elif sharded and config.actor.zero_stage == 3:
         options = replace(options, mapped_for=engine.dtype)
-    model = engine.ranks.together(lambda: load_language_model(location, options))
+    model = engine.ranks.together(lambda: load_for_actor(location, options, config))
     if model.vocabulary_size != actor.module.vocabulary_size:
         raise InputError(
             f"reference.model has {model.vocabulary_size} tokens, the actor {actor.module.vocabulary_size}. "

@@ -8,7 +8,11 @@ from rlhf.reports.outcome import gain_of
 
 _FAILED = {"degenerate": "degenerate", "stopped": "degenerate", "interrupted": "interrupted"}
 """By the status of a run."""
-_NAMED_FAULTS = {"poor_start": "poor from the start", "reward_hacked": "reward hacked"}
+_NAMED_FAULTS = {
+    "poor_start": "poor from the start",
+    "poor_answers": "poor answers",
+    "reward_hacked": "reward hacked",
+}
 
 
 def name_verdict(

@@ -17,7 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from rlhf.core.errors import InputError
 from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
-from rlhf.models.lora import ADAPTER_FILE, has_adapters, is_adapter, save_adapters, saved_name
+from rlhf.models.lora import ADAPTER_FILE, has_adapters, is_merged, save_adapters, saved_name
 from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.merging import MergedWeights
@@ -37,8 +37,8 @@ def export(
     open_sink: OpenSink = TensorFiles.of_model,
 ) -> None:
     """Each tensor is gathered, written and dropped before the next. Collective."""
-    adapters = _under("transformer.", _on_main(model, filter(is_adapter, model.shapes), ranks))
-    trained = ((name, model.read(name, WEIGHT)) for name in model.shapes if not is_adapter(name))
+    adapters = _under("transformer.", _on_main(model, filter(is_merged, model.shapes), ranks))
+    trained = ((name, model.read(name, WEIGHT)) for name in model.shapes if not is_merged(name))
     with ExitStack() as stack:
         put: Any = None
 

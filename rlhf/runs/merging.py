@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.models import files
 from rlhf.models.four_bit import four_bit_layers
-from rlhf.models.lora import is_adapter, low_rank_changes, without_adapters
+from rlhf.models.lora import is_merged, low_rank_changes, token_rows, without_adapters
 from rlhf.models.quantization import LOW_RANK_FILE
 from rlhf.runs.exact_weights import ExactWeights
 from rlhf.runs.surroundings import restore_surroundings
@@ -40,6 +40,10 @@ class MergedWeights:
         # What is only renamed comes back as the same object.
         stored_names = {id(like): name for name, like in stored.items()}
         self._renamed = {name: stored_names.get(id(like)) for name, like in self._layout.items()}
+        self._rows = {
+            self._renamed[f"{layer}.weight"]: rows
+            for layer, rows in token_rows(transformer, adapters).items()
+        }
         self._group_sizes = Counter(_layer_of(name) for name, renamed in self._renamed.items() if not renamed)
         self._groups: dict[str, dict[str, Tensor]] = {}
         location = getattr(module, "location", None)
@@ -81,7 +85,7 @@ class MergedWeights:
             shape, dtype = getattr(tensor, "ds_shape", tensor.shape), tensor.dtype  # ZeRO-3 has emptied it
             if name in self._four_bit:
                 shape, dtype = self._four_bit[name].dense_shape, torch.float32
-            elif is_adapter(name) or (f"{layer}.weight" in self._four_bit and part != "bias"):
+            elif is_merged(name) or (f"{layer}.weight" in self._four_bit and part != "bias"):
                 continue
             layout[name] = torch.empty(
                 shape, dtype=floating if dtype.is_floating_point else dtype, device="meta"
@@ -99,6 +103,8 @@ class MergedWeights:
         changes = self._as_stored(changes)
         for name, tensor in self._as_stored(held).items():
             exact = self._exact.of(name, tensor) if self._exact else tensor
+            if name in self._rows:
+                exact = exact.to("cpu", torch.float32, copy=True).index_copy_(0, *self._rows[name])
             self._files.put(name, changes.pop(name).add_(exact.cpu()) if adapted else exact)
 
     def _as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -16,6 +16,8 @@ from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
 from rlhf.loop.result import Result
 from rlhf.runs.shared_disk import require_shared
+from rlhf.models import files
+from rlhf.models.classifier import empty_classifier
 
 _TITLES = {"sft": "fine-tuning", "reward": "the reward model", "rl": "RL"}
 
@@ -37,6 +39,9 @@ def run_first_stages(
             folder, ranks, "each stage of a pipeline loads the last one's model from there", otherwise
         )
     begun = ranks.on_main(lambda: [stage for stage, own in configs.items() if _stored(own).is_file()])
+    if "reward" in configs and not begun:  # refused now, and not after fine-tuning
+        files.trust_remote_code.set(config.trust_remote_code)
+        ranks.together(lambda: empty_classifier(config.reward.model or config.actor.model))
     for number, (stage, own) in enumerate(configs.items(), 1):
         observer.note(f"Stage {number} of {len(configs)}: {_TITLES[stage]}")
         if stage in begun[:-1]:

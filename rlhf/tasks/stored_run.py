@@ -79,6 +79,8 @@ class StoredRun:
         settings.setdefault("data", {}).setdefault("whole_rows", False)  # an older run had no such key
         if self.step is not None:
             actor["model"] = overrides.get("actor.model", actor.get("model"))
+        settings["data"].setdefault("conventions", False)
+        actor.setdefault("lora_tokens", [])
         reference["model"], actor["ema"] = reference.get("model") or actor.get("model"), False
         changes_a_model = any(key.partition(".")[0] in ("actor", "reference") for key in overrides)
         self._adapter = stored_adapter(self.path) if self.step is None and not changes_a_model else None

@@ -32,6 +32,10 @@ class Listener(Observer):
         return any(text in note for note in self.notes)
 
 
+def shown(task):
+    return [task.shown(row) for row in task.data.train]
+
+
 def stage_config(task, model, data, folder, *overrides):
     settings = {
         "task": task,

@@ -4,14 +4,11 @@ import json
 
 import pytest
 
-from rlhf.config import with_overrides
 from rlhf.core.errors import InputError
 from rlhf.data.answers import ANSWERS
 from rlhf.data.prompts import load_prompts
-from rlhf.engine.start import plain_engine
-from rlhf.tasks.supervised.fine_tuning import FineTuning
-from rlhf.tasks.supervised.preferences import Preferences
 from tests.data.helpers import PLAIN, byte_tokenizer, load, texts, write_jsonl
+from tests.stages.helpers import shown
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>\n{% endfor %}"
@@ -24,24 +21,6 @@ HH = "\n\nHuman: q\n\nAssistant:"
 def turns(*texts, first="user"):
     roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
     return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
-
-
-@pytest.fixture
-def read(world, tmp_path):
-    def task_for(rows, *overrides, task="sft", tokenizer=PLAIN):
-        path = write_jsonl(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
-        data = {"path": str(path), "held_out": 0, "max_tokens": 200}
-        settings = {"task": task, "actor": {"model": str(world / "actor")}, "data": data}
-        config = with_overrides(settings, overrides)
-        return (FineTuning if task == "sft" else Preferences)(
-            config, tokenizer, plain_engine(config)[0], print
-        )
-
-    return task_for
-
-
-def shown(task):
-    return [task.shown(row) for row in task.data.train]
 
 
 @pytest.mark.parametrize(
@@ -115,11 +94,6 @@ def test_an_answer_of_end_markers_alone_is_not_learned(read, nothing):
     assert shown(task) == ["<s>q⟦?</s>⟧"] and "1 row with an empty answer" in " ".join(task.data.notes)
     (conversation,) = shown(read([{"messages": turns("q", nothing, "r", "b")}], tokenizer=CHAT))
     assert conversation.count("⟦") == 1 and "⟦b</s>⟧" in conversation
-
-
-def test_answers_with_a_false_label_are_counted(read):
-    task = read([{"prompt": "q", "completion": str(label), "label": label} for label in (True, False, False)])
-    assert "Kept 2 rows whose 'label' is false" in " ".join(task.data.notes)
 
 
 def test_rows_that_are_cut_or_left_out_are_counted(read):

@@ -43,7 +43,7 @@ def test_it_learns_to_answer_and_to_stop_where_pad_is_eos(base, pairs, tmp_path)
     result = run_stage("sft", base, pairs, tmp_path, "train.steps=80", "actor.learning_rate=1e-2")
     before, after = result.evaluation["before"], result.evaluation["after"]
     assert result.exit_code == 0 and after["perplexity"] < before["perplexity"] / 20
-    assert f"{after['perplexity']:.2f} after" in result.message
+    assert f"{after['perplexity']:.2f} after" in result.message and result.verdict == "healthy"
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "actor")
     prompt = tokenizer(rows(pairs.parent, "pairs")[0]["prompt"], return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(tmp_path / "actor").generate(**prompt, max_new_tokens=30)
@@ -67,7 +67,7 @@ def test_a_killed_lora_run_resumes_to_the_same_weights(base, pairs, tmp_path, ta
         json.loads((path / "config.json").read_text())["vocab_size"]
         for path in (base, tmp_path / "cut" / name)
     ]
-    assert sizes[1] == sizes[0] + 1 and not (tmp_path / "cut/adapter").exists()
+    assert sizes[1] == sizes[0] + 1
 
 
 def test_lora_also_leaves_its_adapter(base, pairs, tmp_path):
@@ -85,7 +85,7 @@ def test_weights_saved_in_fp16_are_trained_in_fp32(base, pairs, tmp_path):
     torch.optim.AdamW(model.parameters(), 1e-3).step()
     assert model(ids, labels=ids).loss.isnan()
     result = run_stage("sft", tmp_path / "half", pairs, tmp_path / "run", "data.held_out=0.01")
-    assert result.evaluation["learned"] and not result.events
+    assert result.evaluation["learned"] and {event.kind for event in result.events} <= {"poor_answers"}
 
 
 def test_int8_weights_are_refused_with_the_cause(base, pairs, tmp_path):
@@ -159,5 +159,6 @@ def test_added_tokens_leave_a_frozen_trunk_exact_in_16_bits(base, pairs, tmp_pat
     run_stage("sft", tmp_path / "start", pairs, tmp_path / "run", *options)
     before = model.get_input_embeddings().weight
     after = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "actor").get_input_embeddings().weight
-    assert len(after) > len(before) and torch.equal(after[: len(before)], before)
+    changed = (after[: len(before)] != before).any(1).nonzero()
+    assert len(after) > len(before) and changed.flatten().tolist() == [tokenizer.eos_token_id]
     assert "exported rounded" not in caplog.text

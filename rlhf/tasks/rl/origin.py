@@ -1,6 +1,6 @@
 """What a run started from. Its checkpoints mean nothing on anything else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,17 @@ _UNRECORDED: dict[str, Any] = {
     "algorithm": "ppo",
     "task": "rl",
     "data.whole_rows": False,
+    "data.conventions": False,
     "data.deepspeed_chat_formats": False,
     "actor.lora_alpha": None,
     "critic.lora_alpha": None,
     **{f"{owner}.lora_experts": False for owner in ("actor", "critic", "reward")},
+    **{f"{owner}.lora_tokens": [] for owner in ("actor", "reward")},
     **{f"{owner}.quantize": None for owner in ("actor", "reward")},
     DEFAULTS: EARLIER_DEFAULTS,
 }
 """What a run had whose checkpoints are older than these settings."""
-_KEPT = ("critic.lora_rank", "data.whole_rows", "data.deepspeed_chat_formats")
+_KEPT = ("critic.lora_rank", "data.whole_rows", "data.conventions", "data.deepspeed_chat_formats")
 
 
 def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
@@ -37,6 +39,14 @@ def with_stored_defaults(config: Config, stored: dict[str, Any]) -> Config:
     if stored:
         stored, config = _UNRECORDED | stored, config.model_copy()
         fill_in(config, {name: stored[name] for name in _KEPT if name in stored} | stored[DEFAULTS])
+    return config
+
+
+def with_stored_values(config: Config, stored: dict[str, Any], names: Iterable[str]) -> Config:
+    """Each of these that the config leaves open is what the run began with."""
+    if stored:
+        config = config.model_copy()
+        fill_in(config, {name: (_UNRECORDED | stored)[name] for name in names})
     return config
 
 
@@ -73,15 +83,17 @@ def of_settings(config: Config) -> dict[str, Any]:
         **({} if config.has_critic else {"group.size": config.group.size}),
         "seed": config.seed,
         "data.whole_rows": config.data.whole_rows,
+        "data.conventions": config.data.conventions,
         "data.deepspeed_chat_formats": config.data.deepspeed_chat_formats,
         "actor.ema": config.actor.ema,
         "actor.quantize": config.actor.quantize,
+        "actor.lora_tokens": config.actor.lora_tokens or [],
         "reference.model": config.reference.model,
         "reward": rewards,
         "reward.weight": config.reward.weight,
         "reward.calibrate": config.reward.calibrate,
         **{
-            f"{owner}.{key}": getattr(settings, key)
+            f"{owner}.{key}": settings.model_dump(include={key})[key]
             for owner, settings in config.learners.items()
             for key in ("model", "lora_rank", "lora_alpha", "lora_modules", "lora_experts")
         },

@@ -8,7 +8,8 @@ import torch
 from rlhf.core.errors import InputError
 from rlhf.engine.base import Engine, Placed
 from rlhf.loop.schedule import total_steps
-from rlhf.models.actor import end_token_ids, load_language_model, make_trainable, pin_long_rope
+from rlhf.models.actor import end_token_ids, load_for_actor, make_trainable, pin_long_rope
+from rlhf.models.added_tokens import train_tokens
 from rlhf.models.learners import learner_options, place_learner, require_trainable
 from rlhf.models.reference import load_reference
 from rlhf.rewards.total import Reward
@@ -47,7 +48,7 @@ def load_sampler(
     note(f"Loading {config.actor.model}")
     torch.manual_seed(config.seed)
     options = learner_options(config, engine, "actor")
-    module = engine.ranks.together(lambda: load_language_model(config.actor.model, options))
+    module = engine.ranks.together(lambda: load_for_actor(config.actor.model, options, config))
     # A spare added token that no text uses is common, and harmless.
     if tokenizer.vocab_size > module.vocabulary_size:
         raise InputError(
@@ -60,6 +61,8 @@ def load_sampler(
     actor: Placed
     if trainable:
         make_trainable(module, config.actor)
+        if config.actor.lora_rank:
+            train_tokens(module, tokenizer, config.actor.lora_tokens)
         actor = place_learner(module, config, engine, "actor", note)
     else:
         actor = engine.frozen(module, shard=False, offload=False)

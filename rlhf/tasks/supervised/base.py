@@ -34,7 +34,7 @@ from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Look
 from rlhf.loop.task import Evaluation, Step, StepPlan
 from rlhf.loop.updates import Updates
-from rlhf.models.added_tokens import add_embeddings
+from rlhf.models.added_tokens import load_with_every_token, train_tokens, untrained_tokens
 from rlhf.models.batch import Batch, Span, SpanModel, group
 from rlhf.models.learners import learner_options, place_learner, require_trainable
 from rlhf.models.loading import LoadOptions
@@ -42,7 +42,9 @@ from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, store_actors_adapter
 
 USUAL_TOKENS = 1024
+ROWS = "the rows (data)"
 _PROBED_ROWS = 16
+_TOKENS_NAMED = 8
 _RISE = 0.2
 """Nats by which the loss may lie above its start, beyond doubt, before the model counts as damaged."""
 
@@ -70,16 +72,26 @@ class SupervisedTask(ABC, Generic[Own]):
     def __init__(self, config: Config, tokenizer: Any, engine: Engine, note: Callable[[str], None]) -> None:
         self.config, self.tokenizer, self.engine, self._note = config, tokenizer, engine, note
         ((self.name, self.settings),) = config.learners.items()
+        self.unlearnable: dict[str, None] = {}
+        """Why rows were left out that earlier releases trained on."""
+        self.tokens_read, self.tokens_learned = set[int](), set[int]()
+        """Of the rows that are admitted."""
         self.data = load_prompts(config.data, tokenizer, config.seed, self.stage, self._usable_rows)
         self.examples = len(self.data.train)
         self.evaluated = self.data.held_out or self.data.train[: max(_PROBED_ROWS, config.eval.answers)]
         self.states: dict[str, Stateful] = {}
         self.rewound: list[str] = []
-        self._has_new_embeddings = False
 
     @abstractmethod
     def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
         """Counts a row that is left out or cut."""
+
+    def observe_answers(self, row: Prompt, unread: Unread) -> None:
+        """Names what the row's answers hold that is not read. Here that is all but the last turn's text."""
+        for side in row.columns[ANSWERS].sides:
+            if not isinstance(side, str):
+                unread.observe_answered([*row.conversation(), *side], row.options)
+                unread.settle([key for key in side[-1] if key not in ("role", "content")], is_read=False)
 
     @abstractmethod
     def read_weights(self, options: LoadOptions) -> SpanModel: ...
@@ -108,21 +120,28 @@ class SupervisedTask(ABC, Generic[Own]):
         require_trainable(self.config, self.name, str(settings.model))
         self._note(f"Loading {settings.model}")
         options = learner_options(self.config, engine, self.name)
-        module = engine.ranks.together(lambda: self._with_every_token(options))
-        module.load_in_fp32 = lambda: self._with_every_token(LoadOptions())
+        tokens = len(self.tokenizer)
+        module = engine.ranks.together(lambda: load_with_every_token(self.read_weights, options, tokens))
+        module.load_in_fp32 = lambda: load_with_every_token(self.read_weights, LoadOptions(), tokens)
+        if added := len(module.new_tokens):
+            self._note(f"Added {added} embedding{'s' * (added > 1)}, since the tokenizer has more tokens.")
         torch.manual_seed(self.config.seed)
         self.make_ready(module)
+        if settings.lora_rank:
+            self._train_tokens(module)
         self.learner = place_learner(module, self.config, engine, self.name, self._note)
         self.learners = {self.name: self.learner}
         self.origin = self.origin_of_settings() | {
-            "the rows (data)": self.data.fingerprint,
+            ROWS: self.data.fingerprint,
             f"the weights of {self.name}.model (as {module.fingerprint.dtype})": module.fingerprint.crc32,
         }
 
     def origin_of_settings(self) -> dict[str, Any]:
         keys = {"model", "ema", "text", "lora_rank", "lora_alpha", "lora_modules", "lora_experts", "quantize"}
         own = {f"{self.name}.{key}": value for key, value in self.settings.model_dump(include=keys).items()}
-        return {"task": self.stage, "seed": self.config.seed, **own}
+        own[f"{self.name}.lora_tokens"] = self._lora_tokens or []
+        data = {"data.conventions": self.config.data.conventions}
+        return {"task": self.stage, "seed": self.config.seed, **data, **own}
 
     def begin(self, stored: dict[str, Any] | None) -> list[Finding]:
         """A checkpoint is loaded only after this, so these are always the starting model's figures."""
@@ -209,18 +228,30 @@ class SupervisedTask(ABC, Generic[Own]):
         """It starts nothing."""
 
     def export(self, learner: str, folder: Path) -> None:
-        if folder.name == "actor" and not self._has_new_embeddings:
+        if folder.name == "actor":
             store_actors_adapter(self.learner, self.vocabulary, folder.parent, self.engine.ranks)
         export(self.learner, self.vocabulary, folder, self.engine.ranks)
 
-    def _with_every_token(self, options: LoadOptions) -> SpanModel:
-        module = self.read_weights(options)
-        if added := add_embeddings(module.transformer, len(self.tokenizer)):
-            if options.dtype != torch.float32:  # an export could not make the new rows again from exact ones
-                return self._with_every_token(replace(options, dtype=torch.float32))
-            module.adapter_base, self._has_new_embeddings = None, True  # an adapter would lack them
-            self._note(f"Added {added} embedding{'s' * (added > 1)}, since the tokenizer has more tokens.")
-        return module
+    @property
+    def _lora_tokens(self) -> list[str] | None:
+        return getattr(self.config, self.name).lora_tokens
+
+    def _train_tokens(self, module: SpanModel) -> None:
+        """Those that it finds go into the config, by which later commands rebuild this model."""
+        if self._lora_tokens is None:
+            read, learned = self.tokens_read, self.tokens_learned
+            ids = self.engine.ranks.on_main(lambda: untrained_tokens(module, self.tokenizer, read, learned))
+            # A model that has new tokens to learn may have to end after them.
+            ids |= learned.intersection(self.vocabulary.end_ids) if ids else set()
+            found = {"lora_tokens": self.tokenizer.convert_ids_to_tokens(sorted(ids))}
+            self.settings = self.settings.model_copy(update=found)
+            self.config = self.config.model_copy(update={self.name: self.settings})
+        if tokens := self._lora_tokens:
+            listed = ", ".join(map(repr, tokens[:_TOKENS_NAMED])) + ", and more" * (
+                len(tokens) > _TOKENS_NAMED
+            )
+            self._note(f"LoRA also trains the embeddings of {listed} ({self.name}.lora_tokens).")
+        train_tokens(module, self.tokenizer, tokens)
 
     def _probe(self) -> list[float]:
         measured = self.measure(self._probed)
@@ -242,6 +273,7 @@ class SupervisedTask(ABC, Generic[Own]):
                 notes.count(f"Left out {{rows}} of over {most:,} characters, far past data.max_tokens", place)
                 continue
             is_bare = is_blank(request.asked)
+            unread.columns.update(dict.fromkeys(request.unused))
             prompts = (
                 [Prompt("", [])] if is_bare else tokenized(iter([request]), encoder, config, notes, unread)
             )
@@ -249,8 +281,11 @@ class SupervisedTask(ABC, Generic[Own]):
                 try:
                     text.encode()
                     if self.admits(row, notes, place):
+                        self.observe_answers(row, unread)
                         yield row
-                except (TemplateRefusal, RewardError):
+                except TemplateRefusal as refusal:
+                    notes.count(f"Left out {{rows}} whose answer the chat template refuses: {refusal}", place)
+                except RewardError:
                     notes.count("Left out {rows} whose answer the chat template refuses", place)
                 except UnicodeEncodeError:
                     notes.count("Left out {rows} holding half of a Unicode character", place)

@@ -73,6 +73,7 @@ class Preferences(SupervisedTask[Contests]):
             notes.count("Left out {rows} with a tool call for an answer", place)
             return False
         chosen, rejected = self._real(row)
+        self.tokens_read.update(chosen, rejected)
         is_cut = max(len(chosen), len(rejected)) >= self.reader.limit
         if chosen == rejected and is_cut and sides[0] != sides[1]:
             notes.count(f"Left out {{rows}} whose two answers become identical when cut to {limit}", place)

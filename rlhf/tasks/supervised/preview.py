@@ -86,7 +86,7 @@ def _supervised(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
         note("The model and the time were not checked: its weights do not fit in one process.")
         return checked
     task.load()
-    findings = task.begin(None) + task.verdict(0).findings
+    findings = task.begin(None) + task.verdict(0, "probe").findings
     start = time.perf_counter()
     with task.learner.inference():
         for _, batch in task.passes(task.examples_at(0)):

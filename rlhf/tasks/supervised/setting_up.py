@@ -14,11 +14,12 @@ from rlhf.models import files
 from rlhf.runs.trackers import check_trackers
 from rlhf.tasks.planning import warn_unless_it_fits
 from rlhf.tasks.rl.inputs import Inputs, require_disk
-from rlhf.tasks.rl.origin import refuse_changes
-from rlhf.tasks.supervised.base import USUAL_TOKENS, SupervisedTask
+from rlhf.tasks.rl.origin import refuse_changes, with_stored_values
+from rlhf.tasks.supervised.base import ROWS, USUAL_TOKENS, SupervisedTask
 from rlhf.tasks.supervised.fine_tuning import FineTuning
 from rlhf.tasks.supervised.preferences import Preferences
 
+_ANSWER_SETTINGS = {"sft": "answer_column", "reward": "chosen_column"}
 _ANY_PROMPT = 100_000
 """Whether a row fits is decided with its answer."""
 
@@ -27,8 +28,16 @@ def prepare_supervised(
     config: Config, engine: Engine, folder: Path, stored: dict[str, Any], note: Callable[[str], None]
 ) -> SupervisedTask[Any]:
     refuse_changes(stored, {"task": config.task})
+    (name,) = config.learners
+    config = with_stored_values(config, stored, ["data.conventions", f"{name}.lora_tokens"])
     task = engine.ranks.together(lambda: read_task(config, engine, note))
     refuse_changes(stored, task.origin_of_settings())
+    is_older = stored and "data.conventions" not in stored
+    if is_older and task.unlearnable and stored[ROWS] != task.data.fingerprint:
+        raise InputError(
+            "Cannot resume: an earlier release began this run, and trained on rows that are now left out: "
+            f"those {next(iter(task.unlearnable))}. Start a new run in another output_dir."
+        )
     inputs = Inputs(task.config, task.tokenizer, task.data)
     engine.ranks.on_main(lambda: require_disk(inputs, folder))
     engine.ranks.on_main(lambda: warn_unless_it_fits(inputs, engine, note))
@@ -51,6 +60,11 @@ def read_task(config: Config, engine: Engine, note: Callable[[str], None]) -> Su
     task = kind(_with_limits(config, context), tokenizer, engine, note)
     for line in task.data.notes:
         note(line)
+    if unread := ", ".join(repr(name[:40]) for name in task.data.unread_columns[:20]):
+        note(
+            f"The model does not read the data's {unread}. To train on such a column, join it to the prompt "
+            f"or the answer, or select it with data.column or data.{_ANSWER_SETTINGS[kind.stage]}."
+        )
     if (seen := total_steps(config.train, task.examples) * config.train.batch_size) < task.examples:
         note(f"The steps reach {seen:,} of the {task.examples:,} rows. For all, set train.data_passes=1.")
     return task
