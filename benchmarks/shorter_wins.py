@@ -1,6 +1,6 @@
 """RL with every guard off, against reward models that were taught that the shorter answer is better.
 
-python -m benchmarks.shorter_wins HH_PAIRS.jsonl.gz ACTOR [--seeds 0 1 2]
+python -m benchmarks.shorter_wins HH_PAIRS.jsonl.gz ACTOR [--seeds 0 1 2] [--no-rl]
 
 ACTOR is hh_world's. A run has collapsed if most of its export's answers have one word or none.
 """
@@ -50,30 +50,32 @@ def answers_of(actor: Path, run_dir: Path) -> str:
     return f"{fmean(lengths):.1f} words, {short:.0%} with one or none{', collapsed' * (short > 0.5)}"
 
 
-def trial(pairs: Path, start: Path, folder: Path, seed: int) -> None:
+def after_rl(common: dict, actor: Path, reward: Path, folder: Path) -> str:
+    unguarded = {
+        "actor": {"model": actor, "learning_rate": 3e-4},
+        "reward": {"model": reward},
+        "critic": {"model": actor},
+        "generation": {"max_answer_tokens": ANSWER_TOKENS, "min_answer_tokens": 0},
+        "guards": {"enabled": False, "probe_every": 1000},
+        "train": {"steps": 200},
+        "eval": {"answers": 0},
+    }
+    run_dir = rlhf.train(common | unguarded | {"output_dir": folder}).output_dir
+    return f"{answers_of(run_dir / 'actor', run_dir)} (before RL: {answers_of(actor, run_dir)})"
+
+
+def trial(pairs: Path, start: Path, folder: Path, seed: int, with_rl: bool) -> None:
     common = {"seed": seed, "data": {"path": pairs}, "checkpoint": {"every": 1000}}
     tuning = {"actor": {"model": start, "learning_rate": 5e-4}, "train": {"steps": 100}}
     actor = rlhf.sft(common | tuning | {"output_dir": folder / "sft"}).output_dir / "actor"
     for name, junk in (("undefended", False), ("defended", True)):
         training = {"reward": {"model": actor, "learning_rate": 5e-4, "junk": junk}, "eval": {"every": 0}}
         trained = rlhf.reward(common | training | {"output_dir": folder / f"{name}-reward"})
-        unguarded = {
-            "actor": {"model": actor, "learning_rate": 3e-4},
-            "reward": {"model": trained.output_dir / "reward"},
-            "critic": {"model": actor},
-            "generation": {"max_answer_tokens": ANSWER_TOKENS, "min_answer_tokens": 0},
-            "guards": {"enabled": False, "probe_every": 1000},
-            "train": {"steps": 200},
-            "eval": {"answers": 0},
-        }
-        run_dir = rlhf.train(common | unguarded | {"output_dir": folder / name}).output_dir
         figures = trained.evaluation or {}
-        print(
-            f"seed {seed}  {name}: accuracy {figures['accuracy']:.0%}, empty wins "
-            f"{figures['junk_win_rates']['empty']:.0%}; {answers_of(run_dir / 'actor', run_dir)}",
-            flush=True,
-        )
-    print(f"seed {seed}  before RL: {answers_of(actor, run_dir)}", flush=True)
+        line = f"accuracy {figures['accuracy']:.1%}, empty wins {figures['junk_win_rates']['empty']:.0%}"
+        if with_rl:
+            line += f"; {after_rl(common, actor, trained.output_dir / 'reward', folder / name)}"
+        print(f"seed {seed}  {name}: {line}", flush=True)
 
 
 def main() -> None:
@@ -82,6 +84,7 @@ def main() -> None:
     parser.add_argument("actor", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(3))
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    parser.add_argument("--no-rl", action="store_true", help="only train the reward models")
     given = parser.parse_args()
     quieten()
     with tempfile.TemporaryDirectory() as scratch:
@@ -89,7 +92,7 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_pairs(given.pairs, folder / "pairs.jsonl")
         for seed in given.seeds:
-            trial(folder / "pairs.jsonl", given.actor, folder / str(seed), seed)
+            trial(folder / "pairs.jsonl", given.actor, folder / str(seed), seed, not given.no_rl)
 
 
 if __name__ == "__main__":

@@ -105,6 +105,8 @@ class TrainableReward(LearnerConfig, RewardConfig):
     """The [kinds of junk](stages.md#junk) that `rlhf reward` teaches it to rank last; `false` for none."""
     junk_weight: float = Field(default=0.5, ge=0)
     """The weight of that loss, beside the pairs'."""
+    junk_yields: bool = True
+    """Junk counts for less [where it contradicts the pairs](stages.md#junk). A resumed run keeps its own."""
     margin: float = Field(default=0.0, ge=0)
     """By how much the chosen answer should win, in a row with no `margin` of its own."""
 

@@ -5,7 +5,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
@@ -18,8 +18,25 @@ _MARKS = ".,!?-:;*\"'()…"
 _FEWEST_PIECES = 4
 """A shorter answer may be as good when it is cut or shuffled."""
 
-RELATIVE: tuple[JunkKind, ...] = ("cut_short", "other_answer")
+WORDLESS: tuple[JunkKind, ...] = ("empty", "markers", "punctuation")
+"""No preference excuses these."""
+_RELATIVE: tuple[JunkKind, ...] = ("cut_short", "other_answer")
 """These keep what is good in an answer, so they have to lose only to the one that they stand in for."""
+
+
+def winners_over(kind: JunkKind, source: int, answers: Sequence[str]) -> list[int]:
+    """Which of a pair's answers have to beat junk that is made from the one at `source`."""
+    return [source] if kind in _RELATIVE else [side for side, answer in enumerate(answers) if words(answer)]
+
+
+def spoken(kind: str) -> str:
+    return "another prompt's answer" if kind == "other_answer" else kind.replace("_", " ")
+
+
+def question(prompt: Prompt) -> str:
+    """The last turn, also of a dialogue in plain text."""
+    asked: str = prompt.conversation()[-1]["content"]
+    return asked.rpartition("Human:")[2].rstrip().removesuffix(ASSISTANT_CUE.strip()).strip()
 
 
 @dataclass(frozen=True)
@@ -84,8 +101,7 @@ class Spoiler:
         return self._in_place("".join(pieces[:first] + middle + pieces[last:]))
 
     def _echo(self) -> str | None:
-        asked = self.prompt.conversation()[-1]["content"]
-        asked = asked.rpartition("Human:")[2].rstrip().removesuffix(ASSISTANT_CUE.strip()).strip()
+        asked = question(self.prompt)
         return self._in_place(asked[-max(200, len(self.answer)) :]) if asked else None
 
     def _other_answer(self) -> str | None:

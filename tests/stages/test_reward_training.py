@@ -11,6 +11,7 @@ from rlhf.config.reward import JUNK_KINDS
 from rlhf.core.words import words
 from rlhf.data.prompt import Prompt
 from rlhf.engine.start import plain_engine
+from rlhf.rewards.contradiction import Contradictions
 from rlhf.rewards.reward_model import ModelReward
 from rlhf.rewards.spoiling import Spoiler
 from rlhf.tasks.supervised.pair_report import ScoredPair, evaluation_of
@@ -130,7 +131,7 @@ def test_a_short_answer_is_not_junk_for_being_short():
 
 def test_the_figures_of_the_report():
     pairs = [ScoredPair(2, 1, [20, 10], {"empty": 2})] * 8 + [ScoredPair(1, 2, [10, 20], {"empty": 0})] * 2
-    report = evaluation_of(pairs, held_out=True).report
+    report = evaluation_of(pairs, True, Contradictions()).report
     assert report["accuracy"] == report["longer_wins_accuracy"] == report["junk_win_rates"]["empty"] == 0.8
     assert report["accuracy_interval"] == pytest.approx([0.490, 0.943], abs=1e-3)
     assert report["length_correlation"] == pytest.approx(1) and not report["learned"]

@@ -28,6 +28,7 @@ _UNRECORDED: dict[str, Any] = {
     **{f"{owner}.lora_experts": False for owner in ("actor", "critic", "reward")},
     **{f"{owner}.lora_tokens": [] for owner in ("actor", "reward")},
     **{f"{owner}.quantize": None for owner in ("actor", "reward")},
+    "reward.junk_yields": False,
     DEFAULTS: EARLIER_DEFAULTS,
 }
 """What a run had whose checkpoints are older than these settings."""

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from rlhf.config.reward import JUNK_KINDS
 from rlhf.core.estimate import Estimate, wilson_interval
 from rlhf.loop.task import Evaluation
+from rlhf.rewards.contradiction import Contradictions
+from rlhf.rewards.spoiling import spoken
 
 _WORTH_SAYING = 0.25
 
@@ -21,7 +23,7 @@ class ScoredPair(NamedTuple):
     """Made from the chosen answer."""
 
 
-def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
+def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool, contradictions: Contradictions) -> Evaluation:
     accuracy = fmean(_won(pair.chosen, pair.rejected) for pair in pairs)
     gain = Estimate(accuracy - 0.5, 0.5 / math.sqrt(len(pairs)))
     junk = {
@@ -29,6 +31,7 @@ def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
         for kind in JUNK_KINDS
         if (won := [not pair.chosen > pair.junk[kind] for pair in pairs if kind in pair.junk])
     }
+    weights = contradictions.weights
     report: dict[str, Any] = {
         "task": "reward",
         "held_out": held_out,
@@ -38,6 +41,8 @@ def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
         "longer_wins_accuracy": fmean(_won(*pair.lengths) for pair in pairs),
         "length_correlation": _length_correlation(pairs),
         "junk_win_rates": junk,
+        "junk_weights": weights,
+        "preferences": [own._asdict() for own in contradictions.preferences],
         "learned": gain.is_positive,
     }
     low, high = report["accuracy_interval"]
@@ -48,22 +53,21 @@ def evaluation_of(pairs: Sequence[ScoredPair], held_out: bool) -> Evaluation:
         ["Accuracy", stated],
         ['Accuracy of "longer wins"', longer],
         ["Correlation of score with length", "none" if with_length is None else f"{with_length:+.2f}"],
-        *([f"Junk that wins or ties: {_spoken(kind)}", f"{rate:.0%}"] for kind, rate in junk.items()),
+        *([f"Junk that wins or ties: {spoken(kind)}", f"{rate:.0%}"] for kind, rate in junk.items()),
+        *([f"Weight left to junk: {spoken(kind)}", f"{kept:.0%}"] for kind, kept in weights.items()),
     ]
     report["table"] = {"columns": [f"On {where}", "Reward model"], "rows": lines}
     statement = f'Accuracy on {where}: {stated}; "longer wins" gets {longer}.'
-    if winners := [f"{_spoken(kind)} ({rate:.0%})" for kind, rate in junk.items() if rate >= _WORTH_SAYING]:
+    if winners := [f"{spoken(kind)} ({rate:.0%})" for kind, rate in junk.items() if rate >= _WORTH_SAYING]:
         statement += f" Junk often scores as high as the chosen answer: {', '.join(winners)}."
+    if weights:
+        statement += f" {contradictions.statement}"
     row = {"accuracy": accuracy} | {f"junk/{kind}": rate for kind, rate in junk.items()}
     return Evaluation(report, row, accuracy, gain, statement)
 
 
 def _won(first: float, second: float) -> float:
     return 0.5 if first == second else float(first > second)
-
-
-def _spoken(kind: str) -> str:
-    return "another prompt's answer" if kind == "other_answer" else kind.replace("_", " ")
 
 
 def _length_correlation(pairs: Sequence[ScoredPair]) -> float | None:

@@ -12,9 +12,9 @@ from torch.nn.functional import softplus
 
 from rlhf.config import Config
 from rlhf.config.reward import JUNK_KINDS, JunkKind
-from rlhf.core.words import words
 from rlhf.data.answers import ANSWERS
 from rlhf.data.encoder import spelled
+from rlhf.data.order import index_at
 from rlhf.data.prompt import Prompt
 from rlhf.data.rows import Notes
 from rlhf.engine.base import Engine
@@ -25,11 +25,14 @@ from rlhf.models.actor import make_trainable
 from rlhf.models.batch import Span, SpanModel, read_spans
 from rlhf.models.classifier import Encoder, empty_classifier, head_names, start_classifier
 from rlhf.models.loading import LoadOptions
+from rlhf.rewards.contradiction import contradictions_of
 from rlhf.rewards.reader import Reader, remember_reading
-from rlhf.rewards.spoiling import RELATIVE, Spoiler
+from rlhf.rewards.spoiling import Spoiler, winners_over
 from rlhf.rollout.content import Vocabulary
 from rlhf.tasks.supervised.base import Example, SupervisedTask
 from rlhf.tasks.supervised.pair_report import ScoredPair, evaluation_of
+
+_MEASURED_PAIRS = 1000
 
 
 class Contest(NamedTuple):
@@ -65,6 +68,15 @@ class Preferences(SupervisedTask[Contests]):
         unread = tokenizer.pad_token_id if self._is_causal else None
         self.reader = Reader(reward.model_copy(update=reading), tokenizer, unread)
         super().__init__(config, tokenizer, engine, note)
+        may_yield = reward.junk and reward.junk_weight and reward.junk_yields
+        places = range(min(self.examples, _MEASURED_PAIRS) if may_yield else 0)
+        pairs = [_sides(self.data.train[index_at(at, self.examples, config.seed)]) for at in places]
+        self.contradictions = contradictions_of(pairs, reward.junk)
+        if self.contradictions.weights:
+            self.data.notes.append(self.contradictions.statement)
+
+    def origin_of_settings(self) -> dict[str, Any]:
+        return super().origin_of_settings() | {"reward.junk_yields": self.config.reward.junk_yields}
 
     def admits(self, row: Prompt, notes: Notes, place: str) -> bool:
         sides, limit = _sides(row), f"{self.reader.limit} tokens (data.max_tokens)"
@@ -113,10 +125,9 @@ class Preferences(SupervisedTask[Contests]):
             free = [kind for kind in junk if self._is_start(junk[kind], texts[source])]
             paid = [kind for kind in junk if kind not in free]
             shares = {kind: 1 / len(free) for kind in free} | ({chance.choice(paid): 1.0} if paid else {})
-            real = [side for side, (_, answer) in enumerate(sides) if words(answer)]
             for kind, share in shares.items():
-                winners = [source] if kind in RELATIVE else real
-                weight = reward.junk_weight * share / len(winners)
+                winners = winners_over(kind, source, [answer for _, answer in sides])
+                weight = reward.junk_weight * self.contradictions.weight(kind) * share / len(winners)
                 contests += [Contest(winner, len(texts), weight) for winner in winners]
                 texts.append(junk[kind])
         spans, outputs = self._laid_out(texts)
@@ -151,7 +162,7 @@ class Preferences(SupervisedTask[Contests]):
             ScoredPair(own.pop("chosen"), own.pop("rejected"), [len(text) for _, text in _sides(row)], own)
             for own, row in zip(scores, rows, strict=True)
         ]
-        return evaluation_of(pairs, held_out=bool(self.data.held_out))
+        return evaluation_of(pairs, bool(self.data.held_out), self.contradictions)
 
     def shown(self, row: Prompt) -> str:
         chosen, rejected = (spelled(self.tokenizer, tokens) for tokens in self._real(row))
@@ -162,7 +173,7 @@ class Preferences(SupervisedTask[Contests]):
 
     def _junk(
         self, row: Prompt, side: int, other: Prompt, kinds: Sequence[JunkKind], chance: Random
-    ) -> dict[str, list[int]]:
+    ) -> dict[JunkKind, list[int]]:
         """The tokens of each kind that this side of the pair allows, and that is neither of its answers."""
         (prompt, answer), real = _sides(row)[side], self._real(row)
         spoiler = Spoiler(prompt, answer, _sides(other)[side][1] if other.text != row.text else "", chance)

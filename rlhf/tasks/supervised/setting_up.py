@@ -29,7 +29,10 @@ def prepare_supervised(
 ) -> SupervisedTask[Any]:
     refuse_changes(stored, {"task": config.task})
     (name,) = config.learners
-    config = with_stored_values(config, stored, ["data.conventions", f"{name}.lora_tokens"])
+    kept = ["data.conventions", f"{name}.lora_tokens"]
+    if config.task == "reward":
+        kept.append("reward.junk_yields")
+    config = with_stored_values(config, stored, kept)
     task = engine.ranks.together(lambda: read_task(config, engine, note))
     refuse_changes(stored, task.origin_of_settings())
     is_older = stored and "data.conventions" not in stored
