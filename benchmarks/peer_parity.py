@@ -29,7 +29,7 @@ from rlhf.config import with_overrides
 from rlhf.engine.start import plain_engine
 from rlhf.loop.task import StepPlan
 from rlhf.rollout.sampler import Rollout
-from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.tasks.inputs import read_inputs
 from rlhf.tasks.rl.task import RLTask
 from rlhf.toy import tiny
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import rlhf
 from benchmarks.measuring import quieten
-from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.tasks.inputs import read_inputs
 from rlhf.tasks.stored_run import StoredRun
 
 CONFIGS = Path(__file__).parent.parent / "configs"

@@ -30,7 +30,8 @@ class FourBitLinear(nn.Linear):
         self.weight = _frozen(packed.view(torch.uint8).view(-1, 1))
         self.scales = _frozen(scales.float().view(torch.int32).view(-1, 1))
         self.bias = bias
-        self.up, self.down = map(_frozen, earlier) if earlier else (None, None)
+        self.up = _frozen(earlier[0]) if earlier else None
+        self.down = _frozen(earlier[1]) if earlier else None
         self.is_conv1d = is_conv1d
         """The layer that it replaces has its weight as [inputs, outputs]."""
         self._format = {"shape": state.shape, "blocksize": state.blocksize, "quant_type": state.quant_type}

@@ -16,10 +16,10 @@ from rlhf.core.streams import Stream
 from rlhf.data.prompt import Prompt
 from rlhf.data.prompts import PromptSet
 from rlhf.engine.base import Engine, Learner, Placed
-from rlhf.models.room import RUN_ON_TOKENS
 from rlhf.models import files
 from rlhf.models.four_bit import four_bit_layers
 from rlhf.models.lora import is_adapter
+from rlhf.models.room import RUN_ON_TOKENS
 from rlhf.rollout.backend import Backend, Order
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.floor import TokenFloor

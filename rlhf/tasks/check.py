@@ -24,9 +24,9 @@ from rlhf.models.learners import require_trainable
 from rlhf.rewards.total import Scores
 from rlhf.runs.folder import choose_folder
 from rlhf.runs.from_memory import on_disk_for_now
+from rlhf.tasks.inputs import Inputs, read_inputs, require_disk
 from rlhf.tasks.planning import Machine, does_not_fit, free_and_total_gb, note_an_unsharded_critic, plan
 from rlhf.tasks.rl.batches import flat_group_share
-from rlhf.tasks.rl.inputs import Inputs, read_inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 from rlhf.tasks.stored_run import start_alone
 from rlhf.tasks.supervised.preview import plan_stages, preview

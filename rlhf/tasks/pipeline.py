@@ -15,9 +15,9 @@ from rlhf.data.prompts import check_sources
 from rlhf.engine.ranks import Ranks
 from rlhf.loop.observer import Observer
 from rlhf.loop.result import Result
-from rlhf.runs.shared_disk import require_shared
 from rlhf.models import files
 from rlhf.models.classifier import empty_classifier
+from rlhf.runs.shared_disk import require_shared
 
 _TITLES = {"sft": "fine-tuning", "reward": "the reward model", "rl": "RL"}
 

@@ -25,7 +25,7 @@ from rlhf.models.memory import (
     learners_of,
     longest_example,
 )
-from rlhf.tasks.rl.inputs import Inputs, disk_needed
+from rlhf.tasks.inputs import Inputs, disk_needed
 
 _USABLE_SHARE = 0.9
 """The rest goes to the CUDA context, communication buffers and fragmentation."""
@@ -169,8 +169,9 @@ def _micro_batch_tokens(config: Config, machine: Machine) -> int:
 def _generous_gb(inputs: Inputs, machine: Machine) -> float:
     """Well above any peak, and quick: tracing a pass takes seconds, which a small run need not spend."""
     config = inputs.config
-    frozen = (config.reference, *config.reward.sources) if config.task == "rl" else ()
-    named = [own.model for own in (*config.learners.values(), *frozen)]
+    named = [own.model for own in config.learners.values()]
+    if config.task == "rl":
+        named += [config.reference.model, *(source.model for source in config.reward.sources)]
     length = longest_example(config, inputs.prompts.longest)
     in_a_pass = _micro_batch_tokens(config, machine) + length
     cached = length * math.ceil(max(config.train.batch_size, 256) / machine.ranks)

@@ -22,8 +22,8 @@ from rlhf.models.lora import saved_name
 from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.export import stored_adapter
 from rlhf.runs.folder import read_result
+from rlhf.tasks.inputs import Inputs, read_inputs
 from rlhf.tasks.rl import origin
-from rlhf.tasks.rl.inputs import Inputs, read_inputs
 
 
 class StoredRun:

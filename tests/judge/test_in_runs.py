@@ -18,7 +18,7 @@ from rlhf.loop.snapshots import Snapshot
 from rlhf.models.kv_cache import KVCache
 from rlhf.reports.diagnose import diagnose
 from rlhf.tasks.audit import audit
-from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.tasks.inputs import read_inputs
 from rlhf.toy.dialogues import prompts
 from tests.helpers import (
     configure,

@@ -16,7 +16,7 @@ from rlhf.engine.plain import PlainEngine
 from rlhf.models.memory import GB, estimate_disk, estimate_memory
 from rlhf.models.outline import Outline
 from rlhf.models.tracing import Pass, trace
-from rlhf.tasks.rl.inputs import read_inputs, require_disk
+from rlhf.tasks.inputs import read_inputs, require_disk
 from tests.helpers import CPU, configure, function, tiny_model, train_with
 
 SHAPES = {

@@ -18,7 +18,7 @@ from rlhf.models.decoders import decoder_for
 from rlhf.models.kv_cache import KVCache
 from rlhf.models.loading import LoadOptions
 from rlhf.models.value import Head, ValueModel, output_width
-from rlhf.tasks.rl.inputs import read_inputs
+from rlhf.tasks.inputs import read_inputs
 from rlhf.tasks.rl.parts import load_sampler
 from tests.helpers import CPU, answers_of, configure, function, placed, rows, tiny_model, trainer_for
 

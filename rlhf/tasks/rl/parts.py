@@ -15,7 +15,7 @@ from rlhf.models.reference import load_reference
 from rlhf.rewards.total import Reward
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.sampler import Sampler
-from rlhf.tasks.rl.inputs import Inputs
+from rlhf.tasks.inputs import Inputs
 
 
 class Parts(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 from rlhf.config import Config
 from rlhf.config.defaults import default_rate, fill_in
 from rlhf.engine.base import Engine
+from rlhf.tasks.inputs import read_inputs, require_disk
 from rlhf.tasks.planning import warn_unless_it_fits
 from rlhf.tasks.rl import origin
-from rlhf.tasks.rl.inputs import read_inputs, require_disk
 from rlhf.tasks.rl.task import RLTask
 
 

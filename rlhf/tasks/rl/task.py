@@ -30,11 +30,11 @@ from rlhf.rewards.total import Scores
 from rlhf.rollout.sampler import Rollout
 from rlhf.runs.export import can_export_adapter, export, export_adapter, store_actors_adapter
 from rlhf.serving.start import backend_for
+from rlhf.tasks.inputs import Inputs
 from rlhf.tasks.rl import origin
 from rlhf.tasks.rl.baseline import Baseline
 from rlhf.tasks.rl.batches import Batch, Draws, flat_group_share, replace_flat_groups, teaches
 from rlhf.tasks.rl.gains import as_evaluation
-from rlhf.tasks.rl.inputs import Inputs
 from rlhf.tasks.rl.off_policy import off_policy_figures
 from rlhf.tasks.rl.parts import load_parts
 from rlhf.tasks.rl.stall_watch import StallWatch

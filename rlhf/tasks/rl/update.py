@@ -22,8 +22,8 @@ from rlhf.models.logits import cross_entropy
 from rlhf.rollout.answer import replay_passes
 from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.sampler import Rollout
+from rlhf.tasks.inputs import Inputs
 from rlhf.tasks.rl.batches import flat_groups, teaches
-from rlhf.tasks.rl.inputs import Inputs
 from rlhf.tasks.rl.rates import Rates
 
 

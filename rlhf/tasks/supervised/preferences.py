@@ -152,9 +152,8 @@ class Preferences(SupervisedTask[Contests]):
             row, chance = rows[index], Random(f"{self.config.seed} held out {index}")
             kinds = JUNK_KINDS if index < self.config.eval.answers else ()
             chosen, rejected = self._real(row)
-            texts.append(
-                {"chosen": chosen, "rejected": rejected, **self._junk(row, 0, rows[index - 1], kinds, chance)}
-            )
+            junk = self._junk(row, 0, rows[index - 1], kinds, chance)
+            texts.append(dict([("chosen", chosen), ("rejected", rejected), *junk.items()]))
         spans = [Span.last(tokens) for own in texts for tokens in own.values()]
         outputs = iter(read_spans(self.learner, spans))
         scores = ranks.join([{name: float(next(outputs)) for name in own} for own in texts])

@@ -18,8 +18,8 @@ from rlhf.loop.schedule import total_steps
 from rlhf.models import files
 from rlhf.models.learners import require_trainable
 from rlhf.models.memory import GB, estimate_disk
+from rlhf.tasks.inputs import Inputs, read_inputs
 from rlhf.tasks.planning import Machine, does_not_fit, plan
-from rlhf.tasks.rl.inputs import Inputs, read_inputs
 from rlhf.tasks.supervised.setting_up import read_task
 
 _EXAMPLES = 8
@@ -35,7 +35,8 @@ def preview(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
 
 def plan_stages(config: Config, on: str, note: Callable[[str], None]) -> dict[str, Any]:
     """For the machine that `on` names. The `estimate` at the top is that of the stage that needs most."""
-    stages, findings = {}, []
+    stages: dict[Stage, dict[str, Any]] = {}
+    findings: list[dict[str, Any]] = []
     for stage, own in _stages(config).items():
         if stage == "rl":
             inputs = read_inputs(own, note)
@@ -76,7 +77,7 @@ def _supervised(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
         note(remark)
     task = read_task(config, engine, note)
     checkpoint_gb, _, weights_gb, _ = estimate_disk(config)
-    checked = _sizes(config, task.data) | {
+    checked: dict[str, Any] = _sizes(config, task.data) | {
         "examples": [task.shown(row) for row in task.data.train[:_EXAMPLES]],
         "checkpoint_gb": checkpoint_gb,
         "state_gb": weights_gb + checkpoint_gb,  # the gradients are as large as a checkpoint's weights

@@ -12,8 +12,8 @@ from rlhf.engine.base import Engine
 from rlhf.loop.schedule import total_steps
 from rlhf.models import files
 from rlhf.runs.trackers import check_trackers
+from rlhf.tasks.inputs import Inputs, require_disk
 from rlhf.tasks.planning import warn_unless_it_fits
-from rlhf.tasks.rl.inputs import Inputs, require_disk
 from rlhf.tasks.rl.origin import refuse_changes, with_stored_values
 from rlhf.tasks.supervised.base import ROWS, USUAL_TOKENS, SupervisedTask
 from rlhf.tasks.supervised.fine_tuning import FineTuning
