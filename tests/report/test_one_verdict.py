@@ -29,10 +29,11 @@ def paid_for_a_word(world, folder, *overrides):
         folder,
         *LEARNING,
         "algorithm=grpo",
-        "group.size=4",
-        "train.batch_size=16",
-        "train.steps=40",
-        "kl.coefficient=0.02",
+        "group.size=8",
+        "train.batch_size=48",
+        "train.steps=30",
+        "generation.max_answer_tokens=16",
+        "kl.coefficient=0.1",
         *overrides,
     )
     config.reward.model, config.reward.function = None, gladly
