@@ -34,7 +34,7 @@ class Outline:
     has_logits: bool
     is_quantized: bool
     lora_rank: int = 0
-    lora_modules: str | None = None
+    lora_modules: str | tuple[str, ...] | None = None
     lora_experts: bool = False
 
     @classmethod
@@ -44,7 +44,7 @@ class Outline:
         return cls(location, shape.to_json_string(use_diff=False), has_logits, quantize or stays_in_4_bits)
 
     def trained_as(self, settings: LearnerConfig) -> "Outline":
-        return replace(self, **settings.model_dump(include={"lora_rank", "lora_modules", "lora_experts"}))
+        return replace(self, **_lora_of(settings))
 
     def packs(self, fast_path: bool) -> bool:
         shape = files.read_config(self.location)
@@ -58,8 +58,7 @@ class Outline:
             auto_class: Any = AutoModelForCausalLM if self.has_logits else files.trunk_class(shape)
             module = files.from_config(auto_class, shape, dtype=dtype, **attention).eval()
             if self.lora_rank:
-                lora = {key: getattr(self, key) for key in ("lora_rank", "lora_modules", "lora_experts")}
-                add_adapters(module, LearnerConfig(**lora))
+                add_adapters(module, LearnerConfig(**_lora_of(self)))
         return module
 
     @property
@@ -94,3 +93,7 @@ def _count(outline: Outline) -> WeightCounts:
         in_4_bits=sum(packed),
         unpacked=max(packed, default=0),
     )
+
+
+def _lora_of(owner: Outline | LearnerConfig) -> dict[str, Any]:
+    return {key: getattr(owner, key) for key in ("lora_rank", "lora_modules", "lora_experts")}
