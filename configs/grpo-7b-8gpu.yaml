@@ -1,5 +1,6 @@
 # A 7B model learns school maths by GRPO, with all its weights, on eight 80 GB cards.
 # It passes `rlhf check --on 8x80GB`. It has not been run on a GPU, or with these weights and data.
+# By that estimate it needs up to 945 GB of disk, and 31 GB of host memory: see docs/memory.md.
 # Start with: deepspeed --module rlhf train configs/grpo-7b-8gpu.yaml
 output_dir: runs/grpo-7b-8gpu
 algorithm: grpo

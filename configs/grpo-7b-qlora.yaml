@@ -1,5 +1,6 @@
 # A 7B model learns school maths by GRPO, with LoRA on 4-bit weights, on one 24 GB card.
 # It passes `rlhf check --on 24GB`. It has not been run on a GPU, or with these weights and data.
+# By that estimate it needs up to 66 GB of disk, and 23 GB of host memory: see docs/memory.md.
 # Needs: pip install ".[quantize]"
 output_dir: runs/grpo-7b-qlora
 algorithm: grpo
