@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rlhf.config.data import DataConfig
 from rlhf.config.pipeline import Stage
 from rlhf.core.errors import InputError
-from rlhf.core.words import words
+from rlhf.core.words import is_unspaced, words
 from rlhf.data import cells
 from rlhf.data.columns import (
     ANSWER_NAMES,
@@ -31,7 +31,7 @@ ANSWERS = "(answers)"
 _TAKEN = "(taken)"
 """The plain names of the columns that went into those, and the columns that they have displaced."""
 _PAIR_NAMES = ("chosen", "rejected")
-_WORDS_OF_A_QUESTION = 3
+_SIGN_OF_PROSE = re.compile(r"\S\s+\S|[?？\uac00-\ud7af]")
 _AS_TEXT = "Write the answer as text"
 
 
@@ -57,7 +57,7 @@ def answered_requests(
         return
     is_in_pair = bool(column and plain_name(column) == "chosen")
     column = None if is_in_pair else column
-    layout = _Columns(head, column, config.answer_column, stage)
+    layout = _Columns(head, column, config, stage)
     if layout.main == "chosen" and config.conventions and not is_in_pair:
         _refuse_unread_question(head)
     parted = (row for row in (layout.parted(row, notes) for row in chain(head, rows)) if row)
@@ -90,9 +90,14 @@ def _questions_beside_pair(row: Row) -> Iterator[str]:
             continue
         held = cells.unpacked(value)
         is_conversation = isinstance(held, list) and held and all(map(cells.is_message, held))
-        is_prose = isinstance(held, str) and len(words(held)) >= _WORDS_OF_A_QUESTION
+        is_prose = isinstance(held, str) and _is_prose(held)
         if is_conversation or (is_prose and held not in chosen):
             yield key
+
+
+def _is_prose(text: str) -> bool:
+    """Unlike an id or a model's name."""
+    return bool(_SIGN_OF_PROSE.search(text)) or any(map(is_unspaced, words(text)))
 
 
 def _questions(turns: list[Message]) -> list[Message]:
@@ -113,7 +118,8 @@ def share_of(
 class _Columns:
     """Where a source keeps its prompts and its answers."""
 
-    def __init__(self, head: list[Row], column: str | None, answer_column: str | None, stage: Stage) -> None:
+    def __init__(self, head: list[Row], column: str | None, config: DataConfig, stage: Stage) -> None:
+        answer_column, self._conventions = config.answer_column, config.conventions
         found, place = dict.fromkeys(name for row in head for name in row.values), head[0].place
         self.main, self._stage = prompt_column(found, column, place), stage
         self._prompt_names = (self.main,) if column else (self.main, *CLEAR_NAMES)
@@ -133,6 +139,12 @@ class _Columns:
             raise InputError(
                 f"{place}: no column of answers. Expected {wanted}; found {listed}. Set data.answer_column."
             )
+        self._has_prompts = not all(
+            cells.is_empty(value)
+            for row in head
+            for key, value in row.values.items()
+            if plain_name(key) in self._prompt_names
+        )
 
     def parted(self, row: Row, notes: Notes) -> Row | None:
         """With the prompt alone in its column. None, and a note, where an answer is missing."""
@@ -154,6 +166,11 @@ class _Columns:
         if not all(isinstance(side, str) or side for side in sides):
             notes.count("Left out {rows} with no assistant's turn after a question", row.place)
             return None
+        if self._conventions and self._lacks_prompt(given, prompt, sides):
+            if self._has_prompts:
+                notes.count("Left out {rows} with no prompt", row.place)
+                return None
+            notes.count(f"Read only the answers of {{rows}}, since '{self.main}' is empty", row.place)
         margin = _margin(fields.get("margin"), row.place) if self._stage == "reward" else None
         answers = Answers(sides if self._stage == "reward" else sides[:1], is_whole, margin)
         taken = [*named.keys() - {"instances"}, *["margin"] * (self._stage == "reward")]
@@ -162,6 +179,15 @@ class _Columns:
         if is_whole:
             values[keys[own] if own else "prompt"] = prompt
         return Row(row.place, values)
+
+    def _lacks_prompt(self, given: Content, prompt: Content, sides: list[Content]) -> bool:
+        """Or one of a conversation's questions. Two answers that only begin alike hold no prompt."""
+        turns = [turn for part in (prompt, *sides) if not isinstance(part, str) for turn in part]
+        if any(not turn["content"].strip() for turn in _questions(turns)):
+            return True
+        if self._is_plain_text or self.main == "chosen" or not is_blank(given):
+            return False
+        return ASSISTANT_CUE not in prompt if isinstance(prompt, str) else is_blank(prompt)
 
     def _sides(self, fields: dict[str, Any], own: str | None, place: str, notes: Notes) -> dict[str, Content]:
         present = [name for name, value in fields.items() if value is not None and value == value]

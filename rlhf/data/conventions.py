@@ -10,11 +10,13 @@ from rlhf.core.errors import InputError
 from rlhf.data import cells
 from rlhf.data.columns import ANSWER_NAMES, CLEAR_NAMES, PROMPT_NAMES, ROWS_TO_RECOGNISE, plain_name
 from rlhf.data.rows import Row
+from rlhf.data.turns import MIXED, WEIGHT_NAMES, weight_of
 
 Values = dict[str, Any]
 
 _CALL_ROLES = ("function_call", "tool_call")
 _RESULT_ROLES = ("observation", "function", "function_response", "tool_response")
+_REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
 _PAIRS = [
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
@@ -33,12 +35,16 @@ def in_usual_layout(
     pair = _pair_columns(head, config, stage, evaluates) if head else {}
     named = map(plain_name, filter(None, (column, config.answer_column)))
     with_turns = {*PROMPT_NAMES, *named, "rejected", "completion", "history"}
+    if stage != "rl":  # whose rewards get these columns as they are written
+        with_turns.update(ANSWER_NAMES)
     for place, values in chain(head, rows):
         if pair:
             values = _as_pair(values, pair)
         if config.conventions:
             values = {
-                key: _with_usual_calls(value) if plain_name(key) in with_turns else value
+                key: _with_usual_calls(_with_reasoning_apart(value))
+                if plain_name(key) in with_turns
+                else value
                 for key, value in _with_tools(_unwrapped(values)).items()
             }
         yield Row(place, values)
@@ -97,6 +103,29 @@ def _with_tools(values: Values) -> Values:
     return {key: value for key, value in values.items() if key != name} | {"tools": tools}
 
 
+def _with_reasoning_apart(value: Any) -> Any:
+    """A content's parts are joined into one text, which would make reasoning a part of the answer."""
+    held = cells.unpacked(value) if cells.looks_like_conversation(value) else value
+    if isinstance(held, list):
+        turns = list(map(_with_reasoning_apart, held))
+        return value if turns == held else turns
+    turn = cells.lower_keys(held)
+    parts = _content(turn)
+    if _role(turn) != "assistant" or not isinstance(parts, list) or not any(map(_reasoning_in, parts)):
+        return value
+    thoughts = filter(None, [turn.get("reasoning_content"), *map(_reasoning_in, parts)])
+    answer = [part for part in parts if not _reasoning_in(part)]
+    reasoning = "\n\n".join(dict.fromkeys(map(str, thoughts)))
+    return turn | {"content": answer, "value": None, "reasoning_content": reasoning}
+
+
+def _reasoning_in(part: Any) -> str:
+    if not isinstance(part, dict) or part.get("type") not in _REASONING_PARTS:
+        return ""
+    texts = (part.get(key) for key in ("text", "value", part["type"]))
+    return next((text for text in texts if isinstance(text, str)), "")
+
+
 def _with_usual_calls(value: Any) -> Any:
     """A chat template knows an assistant's `tool_calls` and the role `tool`, and passes over other forms."""
     turns = cells.unpacked(value) if cells.looks_like_conversation(value) else value
@@ -121,7 +150,7 @@ def _with_usual_calls(value: Any) -> Any:
         if calls:
             message["content"] = "" if turn_of_calls else content
             if turn_of_calls and usual and cells.role_of(usual[-1]) == "assistant":  # one turn, in parts
-                message = cells.lower_keys(usual.pop()) | others
+                message = _joined(cells.lower_keys(usual.pop()), others)
             new = [{"id": next(ids), "type": "function", "function": call} for call in calls]
             message["tool_calls"] = [*(message.get("tool_calls") or []), *new]
             unanswered = [call.get("id") for call in message["tool_calls"]]
@@ -129,6 +158,14 @@ def _with_usual_calls(value: Any) -> Any:
             message["tool_calls"] = [turn["function_call"]]  # malformed, and refused as such
         usual.append(message)
     return usual
+
+
+def _joined(turn: Values, fields: Values) -> Values:
+    """A turn is learned whole or not at all, so neither part's weight may stand for the other's."""
+    joined = turn | fields
+    if weight_of(turn) == weight_of(fields):
+        return joined
+    return joined | {name: MIXED for name in WEIGHT_NAMES if name in joined}
 
 
 def _is_unusual(given: Any) -> bool:

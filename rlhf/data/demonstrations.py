@@ -6,7 +6,7 @@ from rlhf.data.answers import Answers
 from rlhf.data.encoder import PromptEncoder, Verbatim, bare_tokens, opening_tokens
 from rlhf.data.prompt import Content, Message, Prompt, is_prefilled
 from rlhf.data.targets import Unlearnable, templated, untemplated
-from rlhf.data.turns import is_answer, weight_of
+from rlhf.data.turns import MIXED, is_answer, weight_of
 
 IGNORED = -100
 
@@ -88,6 +88,8 @@ def _exchanges(prompt: Prompt, answers: Answers) -> list[tuple[Content, Message]
         question = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), 0)
         first = question + 1 if answers.is_conversation else len(turns) - len(following)
         exchanges = [(turns[:at], turns[at]) for at in range(first, len(turns)) if is_answer(turns[at])]
+    if any(MIXED in turn.values() for _, turn in exchanges):
+        raise Unlearnable("in which the text and the calls of one turn differ in weight; mark them alike")
     if any(weight_of(turn) is None for _, turn in exchanges):
         raise Unlearnable("with a turn whose weight is no number; write 0 or false, or else 1 or true")
     learned = [(asked, turn) for asked, turn in exchanges if weight_of(turn)]

@@ -12,11 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rlhf.data.cells import is_empty
 from rlhf.data.prompt import Message, is_prefilled
 from rlhf.data.template import Template, TemplateRefusal
-from rlhf.data.turns import REASONING_FIELDS, calls_of
+from rlhf.data.turns import REASONING_FIELDS, calls_of, says_something
 
 _ANSWER, _REASONING, _RESULT = "ANSWERq7zx", "REASONINGq7zx", "RESULTq7zx"
+_CALL = "CALL{}x{}q7zx"
+_CALL_KEYS = ("name", "arguments", "id", "type", "index")
 _STAND_IN = re.compile(f"{_ANSWER}|{_REASONING}")
 _OPEN, _CLOSE = "<think>", "</think>"
 _INLINE = re.compile(r"(\s*<think>\s*|)((?:(?!<think>).)*?)(\s*</think>\s*)", re.DOTALL)
@@ -42,12 +45,18 @@ class _Said:
     tags: tuple[str, str] = _USUAL_TAGS
 
     @classmethod
-    def of(cls, turn: Message, splits_text: bool) -> "_Said":
-        answer, tags = turn["content"], _USUAL_TAGS
-        thoughts = [str(turn[name]).strip() for name in REASONING_FIELDS if name in turn]
-        if splits_text and _CLOSE in answer and (inline := _INLINE.match(answer)):
-            answer, tags = answer[inline.end() :], (inline[1] or tags[0], inline[3])
-            thoughts.append(inline[2].strip())
+    def of(cls, turn: Message, opening: str, knows_tags: bool = False) -> "_Said":
+        """Tags stay in the answer unless the template, the prompt or the turn knows of reasoning."""
+        answer, tags, thoughts = turn["content"], _USUAL_TAGS, _thoughts(turn)
+        is_open, opens = opening.rstrip().endswith(_OPEN), answer.lstrip().startswith(_OPEN)
+        if is_open or (opens and (knows_tags or thoughts)):
+            if _CLOSE in answer and (inline := _INLINE.match(answer)):
+                answer, tags = answer[inline.end() :], (inline[1] or tags[0], inline[3])
+                thoughts.append(inline[2].strip())
+                if not (any(thoughts) or says_something(answer) or calls_of(turn)):
+                    raise Unlearnable("with an empty answer after empty reasoning")
+            elif opens:
+                raise Unlearnable(f"with a {_OPEN} that is not closed; add {_CLOSE} and the answer")
         return cls(answer, "\n\n".join(dict.fromkeys(filter(None, thoughts))), tags)
 
     @property
@@ -66,12 +75,34 @@ class _Said:
         return _STAND_IN.sub(lambda found: real[found[0]], text)
 
 
+def _thoughts(turn: Message) -> list[str]:
+    """False says that there is no reasoning."""
+    given = {name: turn[name] for name in REASONING_FIELDS if turn.get(name)}
+    for name, value in given.items():
+        if not isinstance(value, str):
+            raise Unlearnable(f"whose '{name}' is not text; write the reasoning as text, or remove the field")
+    return [text.strip() for text in given.values()]
+
+
+def _check_calls(turn: Message) -> None:
+    """A template writes whatever it finds under `arguments`, and nothing if they are under another name."""
+    for call in calls_of(turn):
+        if not call.get("name"):
+            raise Unlearnable("with a tool call that has no name; write it as OpenAI's API does")
+        if not isinstance(arguments := call.get("arguments"), dict | None):
+            raise Unlearnable(
+                "with a tool call whose arguments are no JSON object; write them as a whole one"
+            )
+        others = [key for key, value in call.items() if key not in _CALL_KEYS and not is_empty(value)]
+        if others and not arguments:
+            raise Unlearnable(f"with a tool call that has '{others[0]:.40}' and no 'arguments'; rename it")
+
+
 def untemplated(turn: Message, opening: str) -> str:
     """After a prompt that no template wrote, or one that has begun the answer."""
     if calls_of(turn):
         raise Unlearnable("with a tool call and no chat template to write it; give the tokenizer one")
-    has_field = any(name in turn for name in REASONING_FIELDS)
-    said = _Said.of(turn, splits_text=has_field or opening.rstrip().endswith(_OPEN))
+    said = _Said.of(turn, opening)
     return said.put_into(said.thought(opening) + said.answer_stand_in) if said.reasoning else turn["content"]
 
 
@@ -85,6 +116,7 @@ def templated(
             raise Unlearnable(
                 f"with a tool's result that the chat template does not write; {_OTHER_TEMPLATE}"
             )
+    _check_calls(turn)
     rendering = _Rendering(template, asked, turn, opening, options)
     text, end = rendering.ended(rendering.checked(rendering.text()))
     return Target(rendering.said.put_into(text), end)
@@ -104,9 +136,7 @@ class _Rendering:
             self._asked, self._begun = asked[:-1], asked[-1]["content"]
             self.said = _Said(untemplated(turn | {"tool_calls": []}, opening))
         else:
-            # To a template that knows no such tags, they are part of the answer.
-            has_field = len(self._turn) < len(turn)
-            self.said = _Said.of(turn, splits_text=has_field or template.has_option("think>"))
+            self.said = _Said.of(turn, opening, knows_tags=template.has_option("think>"))
 
     def text(self) -> str:
         """With the stand-ins."""
@@ -137,13 +167,11 @@ class _Rendering:
         return text.replace(_ANSWER, said.thought(self._opening) + _ANSWER)
 
     def checked(self, text: str) -> str:
-        names = Counter(str(call.get("name") or "") for call in self._calls)
+        names = Counter(str(call["name"]) for call in self._calls)
         for call in self._calls:
             if isinstance(arguments := call.get("arguments"), dict):
                 names.update(key for key in arguments if re.fullmatch(r"\w+", str(key), re.ASCII))
-        if "" in names:
-            raise Unlearnable("with a tool call that has no name; write it as OpenAI's API does")
-        if any(text.count(name) < count for name, count in names.items()):
+        if any(text.count(name) < count for name, count in names.items()) or self._drops_a_call():
             raise Unlearnable(f"with a tool call that the chat template does not write; {_OTHER_TEMPLATE}")
         parts = ("answer", _ANSWER, self.said.answer.strip()), ("reasoning", _REASONING, self.said.reasoning)
         for name, stand_in, real in parts:
@@ -168,6 +196,21 @@ class _Rendering:
         followed = self._whole(self.said.answer_stand_in, {"role": "tool", "content": _RESULT})
         found = template.added_token(followed.removeprefix(whole).lstrip(), str.startswith)
         return text.rstrip(), template.added_tokens.get(found) if followed.startswith(whole) else None
+
+    def _drops_a_call(self) -> bool:
+        """Or an argument. Unlike a stand-in, a real name may be a part of the template's own words."""
+        calls, stand_ins = [], []
+        for number, call in enumerate(self._calls):
+            values = list((call.get("arguments") or {}).values())
+            name, *keys = (_CALL.format(number, at) for at in range(1 + len(values)))
+            other = call | {"name": name, "arguments": dict(zip(keys, values, strict=True))}
+            calls.append({"id": f"call{number:05}", "type": "function", "function": other} | other)
+            stand_ins += [name, *keys]
+        try:
+            whole = self._whole(self.said.answer_stand_in, tool_calls=calls) if calls else ""
+        except TemplateRefusal:  # it may look the names up among the tools
+            return False
+        return not all(stand_in in whole for stand_in in stand_ins)
 
     def _whole(self, content: str, *following: Message, **fields: Any) -> str:
         turn = self._turn | {"content": (self._begun or "") + content} | fields

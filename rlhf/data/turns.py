@@ -3,12 +3,14 @@
 from typing import Any
 
 from rlhf.core.words import COMMON_END_MARKERS
-from rlhf.data.cells import as_number
+from rlhf.data.cells import as_number, is_empty
 from rlhf.data.prompt import Message
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-WEIGHT_NAMES = ("weight", "loss_weight", "loss", "train")
-"""Of a turn or of a row. With 0 or false, it is not to be learned."""
+WEIGHT_NAMES = ("weight", "loss_weight", "loss", "loss_scale", "train", "training")
+"""Of a turn or of a row. With 0 or less, or false, it is not to be learned."""
+MIXED = "(mixed)"
+"""The weight of a turn that was joined from parts whose weights differ."""
 
 
 def is_answer(turn: Message) -> bool:
@@ -25,8 +27,10 @@ def says_something(text: str) -> bool:
 
 def weight_of(turn: Message) -> float | None:
     """None for a mark that is neither a number nor true or false."""
-    weights = [as_number(turn[name]) for name in WEIGHT_NAMES if name in turn]
-    return 0 if 0 in weights else next((weight for weight in weights if weight != 1), 1)
+    weights = [as_number(turn[name]) for name in WEIGHT_NAMES if not is_empty(turn.get(name))]
+    if any(weight is not None and weight <= 0 for weight in weights):
+        return 0
+    return next((weight for weight in weights if weight != 1), 1)
 
 
 def calls_of(turn: Message) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from rlhf.data.cells import is_empty
 from rlhf.data.encoder import PromptEncoder
 from rlhf.data.layouts import Request
 from rlhf.data.prompt import Message, transcript
@@ -58,7 +59,7 @@ class Unread:
         for index, message in enumerate(messages):
             for key, value in message.items():
                 label = _label(key, message["role"])
-                if key != "role" and value and label not in self._is_read:
+                if key != "role" and not is_empty(value) and label not in self._is_read:
                     changed = message | {key: "…"} if key == "content" else _without(message, key)
                     self._is_read[label] = differs([*messages[:index], changed, *messages[index + 1 :]])
 

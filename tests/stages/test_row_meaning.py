@@ -12,7 +12,7 @@ from rlhf.tasks.supervised.base import ROWS
 from rlhf.tasks.supervised.setting_up import prepare_supervised, read_task
 from tests.data.helpers import byte_tokenizer, load, write_jsonl
 from tests.stages.helpers import run_stage, shown, stage_config
-from tests.stages.test_answers import CHAT, TWO_ANSWERS, turns
+from tests.stages.test_answers import CHAT, HH, TWO_ANSWERS, turns
 
 AGENT = byte_tokenizer(
     chat_template="{% for t in tools or [] %}({{ t.function.name }}){% endfor %}"
@@ -56,7 +56,18 @@ def marked(mark, last=None):
     return {"messages": [question, wrong | mark, *rest, right | (last or {})]}
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_weight": "0.0"}, {"train": "False"}])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"weight": 0},
+        {"weight": -1},
+        {"loss": False},
+        {"loss_weight": "0.0"},
+        {"loss_scale": 0},
+        {"train": "False"},
+        {"training": False},
+    ],
+)
 def test_a_marked_turn_is_read_and_not_learned(read, mark):
     task = read([marked(mark, {"weight": 1}), marked(mark, mark)], tokenizer=CHAT)
     assert shown(task) == [TWO_ANSWERS.replace("⟦a</s>⟧", "a</s>")]
@@ -71,7 +82,13 @@ def test_a_weight_that_is_not_applied_is_named(read):
 
 @pytest.mark.parametrize(
     ("name", "bad", "good"),
-    [("label", 0, 1), ("label", "FALSE", "TRUE"), ("KTO tag", False, True), ("weight", "0", "1.0")],
+    [
+        ("label", 0, 1),
+        ("label", "FALSE", "TRUE"),
+        ("KTO tag", False, True),
+        ("weight", "0", "1.0"),
+        ("weight", -1, 1),
+    ],
 )
 def test_rows_that_are_marked_as_bad_are_left_out_and_counted(read, name, bad, good):
     rows = [{"prompt": "q", "completion": text, name: mark} for text, mark in (("x", bad), ("a", good))]
@@ -87,6 +104,79 @@ def test_rows_that_are_marked_as_bad_are_left_out_and_counted(read, name, bad, g
 def test_a_label_that_is_a_class_marks_nothing(read, row, labels):
     task = read([row | {"label": label} for label in labels])
     assert task.examples == len(labels) and task.data.unread_columns == ["label"]
+
+
+def labelled(labels, answers=None, name="label"):
+    answers = answers or [f"a{number}" for number in range(len(labels))]
+    return [{"prompt": "q", "completion": a, name: label} for a, label in zip(answers, labels, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        labelled([0, 1] * 2, ["negative", "positive"] * 2),
+        labelled(["no", "yes"] * 2, ["negative", "positive"] * 2),
+        labelled(["no", "yes", "maybe"] * 2),
+        labelled([0] * 100 + [1, 2], ["sport"] * 100 + ["art", "law"]),
+        labelled([1] * 100 + [2, 0]),
+    ],
+)
+def test_no_class_is_lost(read, rows):
+    task = read(rows)
+    assert task.examples == len(rows) and task.data.unread_columns == ["label"]
+
+
+def test_a_mark_that_turns_out_to_be_a_class_is_refused(read):
+    with pytest.raises(InputError, match=r"line 101: 'label' is 2.*data\.conventions=false"):
+        read(labelled([0] * 100 + [2]))
+
+
+@pytest.mark.parametrize("name", ["label", "weight"])
+def test_odd_cells_turn_off_no_mark(read, name):
+    task = read(labelled(["(0/1)", 0, 1, "n/a", 1, "n/a", 0], name=name))
+    assert shown(task) == ["<s>q⟦a2</s>⟧", "<s>q⟦a4</s>⟧"]
+    assert f"3 rows whose '{name}' cannot be read" in notes(task) and "2 rows that" in notes(task)
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"kto_tag": False}])
+def test_a_mark_that_first_appears_late_is_obeyed(read, mark):
+    row = {"prompt": "q", "completion": "a"}
+    assert read([row] * 101 + [row | mark] * 2).examples == 101
+
+
+@pytest.mark.parametrize("missing", [{"prompt": None}, {"prompt": " "}, {}])
+@pytest.mark.parametrize(
+    ("task", "answers"),
+    [
+        ("sft", {"completion": "It is a"}),
+        ("sft", {"completion": turns("It is a", first="assistant")}),
+        ("reward", {"chosen": "It is a", "rejected": "It is b"}),
+    ],
+)
+def test_a_row_with_no_prompt_is_left_out_and_counted(read, task, answers, missing):
+    rows = [{"prompt": "q"} | answers, missing | answers]
+    found = read(rows, task=task, tokenizer=CHAT)
+    assert found.examples == 1 and "Left out 1 row with no prompt" in notes(found)
+    assert read(rows, "data.conventions=false", task=task, tokenizer=CHAT).examples == 2
+
+
+def test_an_empty_question_is_left_out_and_a_prompt_within_the_answers_is_not(read):
+    task = read([{"messages": turns(text, "a", "r", "b")} for text in ("q", None)], tokenizer=CHAT)
+    assert shown(task) == [TWO_ANSWERS] and "Left out 1 row with no prompt" in notes(task)
+    sides = [("q", "a", "b"), (None, f"{HH} a", f"{HH} b"), (None, turns("q", "a"), turns("q", "b"))]
+    rows = [dict(zip(("prompt", "chosen", "rejected"), side, strict=True)) for side in sides]
+    assert read(rows, task="reward", tokenizer=CHAT).examples == 3
+    task = read([{"prompt": "", "completion": "ab"}])
+    assert shown(task) == ["<s>⟦ab</s>⟧"] and "since 'prompt' is empty" in notes(task)
+
+
+@pytest.mark.parametrize(("text", "call"), [({"loss": False}, {"loss": True}), ({}, {"weight": 0})])
+def test_a_text_and_its_call_are_not_joined_over_their_marks(read, text, call):
+    question, answer = turns("q", "a")
+    called = {"role": "tool_call", "content": json.dumps(CALL)}
+    rows = [{"messages": [question, answer | one, called | two]} for one, two in ((text, call), ({}, {}))]
+    task = read(rows, tokenizer=AGENT)
+    assert task.examples == 1 and "1 row in which the text and the calls of one turn differ" in notes(task)
 
 
 def test_a_label_that_is_the_answer_marks_nothing(read):
@@ -109,6 +199,7 @@ def test_a_label_that_is_the_answer_marks_nothing(read):
         ("sft", {"instruction": "i", "input": "x", "output": "o", "system": "s"}, []),
         ("reward", {"prompt": "q", "chosen": "a", "rejected": "b", "margin": 1, "score": 0}, ["score"]),
         ("reward", {"chosen": "It is a", "rejected": "It is b", "source": "web"}, ["source"]),
+        ("reward", {"chosen": "It is a", "rejected": "It is b", "model": "gpt-4-0613"}, ["model"]),
     ],
 )
 def test_the_columns_that_are_not_read(read, task, row, unread):
@@ -124,8 +215,8 @@ def test_a_run_names_them(world, tmp_path):
 
 def test_a_field_of_an_answer_that_is_not_read_is_named(read):
     question, answer = turns("q", "a")
-    task = read([{"messages": [question, answer | {"refusal": "no"}]}], tokenizer=CHAT)
-    assert "the 'refusal' of assistant messages" in notes(task)
+    task = read([{"messages": [question, answer | {"refusal": "no", "learn": False}]}], tokenizer=CHAT)
+    assert all(f"the '{field}' of assistant messages" in notes(task) for field in ("refusal", "learn"))
     pair = {"prompt": "q", "chosen": [answer | {"thinking": "t"}], "rejected": "b"}
     assert "the 'thinking' of assistant messages" in notes(read([pair], task="reward", tokenizer=CHAT))
 
@@ -142,6 +233,12 @@ def test_a_question_in_an_unknown_column_is_not_dropped(read, row):
         read([row], task="reward", tokenizer=CHAT)
     (pair,) = shown(read([row], "data.column=human", task="reward", tokenizer=CHAT))
     assert pair.startswith("[user]Is it warm?</s>\n[assistant]It is</s>")
+
+
+@pytest.mark.parametrize("question", ["Define entropy", "2+2=?", "熵"])
+def test_nor_is_a_short_one(read, question):
+    with pytest.raises(InputError, match="'task' would not be read"):
+        read([{"task": question, "chosen": "It is a", "rejected": "It is b"}], task="reward", tokenizer=CHAT)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +292,7 @@ def test_a_family_with_no_classifier_is_refused_for_that_before_any_stage(world,
 OLDER_ROWS = [{"prompt": "q", "completion": answer, "label": int(answer == "a")} for answer in "ax"]
 AS_EARLIER_RELEASES_READ_THEM = {
     "sft": "b1323f15ff12cc9ab3f26350d6ad40da7f903b72c6b48905c709f1418176b163",
-    "rl": "af88a5d0175808c61ebcf589756cd1e567b4bb76b15b4ddeba7a112952ac9ff9",
+    "rl": "de4af021b702953247d354f7a070d46d0267de6876dfe1c1112bc65ee242e209",
 }
 
 

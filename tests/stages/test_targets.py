@@ -11,9 +11,14 @@ CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments
 STRIPPED = "{{ m.content.split('</think>')[-1] }}</s>"
 INLINE = turns("q", "<think>\nWhy\n</think>\n\nSo")
 IN_FIELD = [INLINE[0], INLINE[1] | {"content": "So", "reasoning_content": "Why"}]
+IN_PARTS = turns("q", [{"type": "reasoning", "text": "Why"}, {"type": "text", "text": "So"}])
 CALL = {"function": {"name": "rain", "arguments": '{"city": "Oslo"}'}}
 CALLED = [*turns("q"), {"role": "assistant", "content": None, "tool_calls": [CALL]}]
 ANSWERED = [*CALLED, {"role": "tool", "content": "Wet"}, *turns("So", first="assistant")]
+
+
+def calling(*functions):
+    return [CALLED[0], CALLED[1] | {"tool_calls": [{"function": function} for function in functions]}]
 
 
 def writing(answer, cue="", others="{{ m.content }}", tokens=()):
@@ -32,7 +37,7 @@ def learned(read):
     return lambda messages, tokenizer: shown(read([{"messages": messages}], tokenizer=tokenizer))[0]
 
 
-@pytest.mark.parametrize("messages", [INLINE, IN_FIELD, turns("q", "Why\n</think>\n\nSo")])
+@pytest.mark.parametrize("messages", [INLINE, IN_FIELD, IN_PARTS])
 @pytest.mark.parametrize(
     ("answer", "cue", "expected"),
     [
@@ -51,6 +56,17 @@ def test_tags_that_the_template_does_not_know_stay_as_they_are_written(learned):
     assert learned(turns("q", "<think>Why</think>So"), own_place).endswith("⟦<think>Why</think>So</s>⟧")
     assert learned(IN_FIELD, own_place).endswith("⟦(Why)So</s>⟧")
     assert learned(IN_FIELD, PLAIN).endswith("⟦ <think>\nWhy\n</think>\n\nSo</s>⟧")
+
+
+def test_a_closing_tag_ends_only_reasoning_that_was_opened(learned):
+    bare = turns("q", "Why\n</think>\n\nSo")
+    assert learned(bare, writing(STRIPPED, "<think>\n")).endswith("<think>\n⟦Why\n</think>\n\nSo</s>⟧")
+    assert learned(bare, writing(STRIPPED)).endswith("[assistant]⟦Why\n</think>\n\nSo</s>⟧")
+
+
+def test_false_is_no_reasoning(learned):
+    question, answer = turns("q", "So")
+    assert learned([question, answer | {"thinking": False}], writing(STRIPPED)).endswith("⟦So</s>⟧")
 
 
 def test_reasoning_that_the_prompt_opens_is_closed(learned):
@@ -95,6 +111,16 @@ def test_a_turn_ends_with_the_token_that_the_template_puts_there(read, tokenizer
             writing("{{ m.content }}" + CALLS + "</s>", others="{{ m.content if m.role == 'user' }}"),
             "a tool's result that the chat template does not write",
         ),
+        (
+            calling({"name": "add", "arguments": {"a": 2}}, {"name": "comment", "arguments": {"a": 3}}),
+            writing("commentary" + CALLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]") + "</s>"),
+            "a tool call that the chat template does not write",
+        ),
+        (calling({"name": "f", "parameters": {"a": 2}}), writing(CALLS), "'parameters' and no 'arguments'"),
+        (calling({"name": "f", "arguments": '{"a": 2'}), writing(CALLS), "arguments are no JSON object"),
+        (turns("q", "<think>\nWhy"), writing(STRIPPED, "<think>\n"), "a <think> that is not closed"),
+        (turns("q", "<think>\n\n</think>\n\n"), writing(STRIPPED), "an empty answer"),
+        ([INLINE[0], IN_FIELD[1] | {"reasoning": ["Why"]}], writing(STRIPPED), "'reasoning' is not text"),
         (turns("q", "So"), writing("</s>"), "whose answer the chat template does not write once"),
         (turns("q", "So"), writing("{{ m.content * 2 }}</s>"), "whose answer the chat template does not"),
         (INLINE, writing(STRIPPED, "{{ '</think>' if not enable_thinking }}"), "enable_thinking=true"),
