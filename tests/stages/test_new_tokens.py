@@ -68,6 +68,16 @@ def test_new_tokens_are_learned_and_every_later_command_works(world, moods, tmp_
         torch.testing.assert_close(start.lm_head.weight, whole.lm_head.weight)
 
 
+def test_answers_with_no_words_still_have_to_end(world, tmp_path):
+    with_new_tokens(world, tmp_path / "base", "llama")
+    rows = [{"prompt": f"{n} games", "completion": " :)"} for n in range(8)]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    task = loaded(tmp_path / "base", path, tmp_path, "guards.probe_answers=8")
+    task.begin(None)
+    (warning,) = task.verdict(0).warnings
+    assert "(no_stop)" in warning.message and "empty" not in warning.message
+
+
 def test_a_model_that_never_stops_is_not_called_healthy(world, moods, tmp_path):
     with_new_tokens(world, tmp_path / "base", "llama")
     options = (*LORA, "train.steps=30", "actor.lora_tokens=[]")

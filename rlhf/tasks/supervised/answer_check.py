@@ -41,9 +41,9 @@ def poor_answers(
     step: int,
 ) -> list[Finding]:
     """One warning, or none. Collective."""
-    # An answer of special tokens alone, such as a class's, has no text to read.
-    taught = [each for each in taught if vocabulary.words(vocabulary.text(each.prompt.tokens, each.tokens))]
-    if not taught:
+    # Of answers with no words, such as a class's token or a smiley, all that can be read is that they end.
+    worded = [each for each in taught if vocabulary.words(vocabulary.text(each.prompt.tokens, each.tokens))]
+    if not (taught := worded or taught):
         return []
     limit = 2 * max(len(each.tokens) for each in taught)
     if context := files.context_length(actor.module.transformer.config):
@@ -64,6 +64,7 @@ def poor_answers(
         for survey, goal in ((Survey(own.sampled), GoalConfig()), (own, GoalConfig(same_answers=True)))
     )
     faults = both + [each for each in sampled if each.kind == "mode_collapse"]
+    faults = [each for each in faults if worded or each.kind == "no_stop"]
     return [Finding("poor_answers", step, _message(faults, own))] if faults else []
 
 
