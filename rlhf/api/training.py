@@ -35,7 +35,7 @@ def train(
 
     Raises InputError for anything that the user has to fix.
     """
-    settings = _as_config(config, overrides)
+    settings = _as_config(config, overrides, resume)
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks is a list of functions, each of which takes a step's figures.")
     return watched(
@@ -73,9 +73,9 @@ def check(
     return watched(lambda observer: check_run(settings, observer, on), tables.print_check, progress)
 
 
-def _as_config(given: Settings, overrides: Overrides) -> Config:
+def _as_config(given: Settings, overrides: Overrides, resume: bool = False) -> Config:
     if isinstance(given, str | PathLike):
-        return load_config(given, overrides)
+        return load_config(given, overrides, resume)
     if isinstance(given, Config) and not overrides:
         return given
     if not isinstance(given, Config | Mapping):

@@ -41,7 +41,7 @@ Step = Annotated[int | None, typer.Option(metavar="N", help="A kept checkpoint, 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, resume: Resume = False) -> None:
     """Train an actor with PPO, under the guards."""
-    exit_with(lambda: run_training(load_config(config, overrides or []), resume))
+    exit_with(lambda: run_training(load_config(config, overrides or [], resume), resume))
 
 
 stages.register(app)

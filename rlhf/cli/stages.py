@@ -21,4 +21,5 @@ def register(app: typer.Typer) -> None:
 def _register(app: typer.Typer, task: str, purpose: str) -> None:
     @app.command(task, help=purpose)
     def command(config: ConfigFile, overrides: Overrides = None, resume: Resume = False) -> None:
-        exit_with(lambda: run_training(load_config(config, [*(overrides or []), f"task={task}"]), resume))
+        changes = [*(overrides or []), f"task={task}"]
+        exit_with(lambda: run_training(load_config(config, changes, resume), resume))

@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlhf.config.relocation import STAGE_FOLDERS
+from rlhf.config.yaml_file import relocation_of
 from rlhf.core.errors import InputError
 from rlhf.core.launcher import attempts
 from rlhf.runs.pulse import clear_pulse
@@ -83,7 +84,20 @@ def choose_folder(output_dir: str | None, resume: bool, exports: Iterable[str] =
         )
     if held and not any(path.glob("checkpoints/step-*")) and not _stopped_before_step_one(path):
         raise InputError(f"{path} holds {held[0]} but no checkpoint to resume. Choose another output_dir.")
+    _refuse_shared_checkpoints(path)
     return path
+
+
+def _refuse_shared_checkpoints(path: Path) -> None:
+    """A link to another disk is copied as a link, so the copy would prune the original's checkpoints."""
+    if not (own := path / "checkpoints").is_symlink():
+        return
+    original = relocation_of(path).old
+    if original.resolve() != path.resolve() and (original / "checkpoints").resolve() == own.resolve():
+        raise InputError(
+            f"{own} is a link to the checkpoints of {original}, which this run would change. "
+            "Replace the link with a copy of them, or copy the run with `cp -rL`."
+        )
 
 
 def _stopped_before_step_one(path: Path) -> bool:

@@ -82,9 +82,20 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
 def _name_base(adapter: Path, start: str) -> None:
     """Where it is now: it may have moved, by itself or with the run's folder."""
     path = adapter / "adapter_config.json"
+    settings = json.loads(path.read_bytes())
+    base = str(settings["base_model_name_or_path"])
     if Path(start).is_dir():
-        base = {"base_model_name_or_path": files.name_and_revision(files.adapter_base(start) or start)[0]}
-        path.write_text(json.dumps(json.loads(path.read_bytes()) | base, indent=2))
+        base = files.adapter_base(start) or start
+    elif _is_gone(base):
+        base = start
+    if _is_gone(base):
+        raise InputError(f"The model {base} is not there. If it has moved, add actor.model=NEW_PATH.")
+    settings["base_model_name_or_path"] = files.name_and_revision(base)[0]
+    path.write_text(json.dumps(settings, indent=2))
+
+
+def _is_gone(model: str) -> bool:
+    return Path(model).is_absolute() and not Path(model).exists()
 
 
 def _outcome_of_run(run: StoredRun) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import rlhf
 from rlhf.config import load_config
 from rlhf.runs import checkpoints
+from rlhf.runs.folder import choose_folder
 from rlhf.tasks.stored_run import StoredRun
 from tests.api.test_after_a_run import QUESTION, loaded, logits
 from tests.helpers import configure, function, rows, tiny_model, weight_gap
@@ -70,6 +71,41 @@ def test_a_copy_is_trained_by_itself(stored, tmp_path, by_links):
         resume(copy)
     assert len(rows(copy)) == 3 and contents(stored) == before
     assert str(stored) not in (copy / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize("deleted", ["metrics.jsonl", "reference.json", "checkpoints"])
+def test_a_copy_that_lacks_a_file_is_still_its_own_run(stored, tmp_path, deleted):
+    copy = shutil.copytree(stored, tmp_path / "b", ignore=shutil.ignore_patterns(deleted))
+    assert load_config(copy / "config.yaml").output_dir == str(copy)
+
+
+def test_another_config_in_a_copy_resumes_neither_run_unasked(stored, tmp_path):
+    copy = shutil.copytree(stored, tmp_path / "b")
+    more = shutil.copy(copy / "config.yaml", copy / "more.yaml")
+    with pytest.raises(rlhf.InputError, match=f"add output_dir={copy} or output_dir={stored}"):
+        rlhf.train(more, resume=True)
+    assert load_config(more, [f"output_dir={stored}"], resume=True).output_dir == str(stored)
+
+
+def test_a_copy_does_not_write_through_a_link_to_the_originals_checkpoints(stored, tmp_path):
+    copy = shutil.copytree(stored, tmp_path / "b", ignore=shutil.ignore_patterns("checkpoints"))
+    (copy / "checkpoints").symlink_to(stored / "checkpoints")
+    with pytest.raises(rlhf.InputError, match="is a link to the checkpoints of"):
+        resume(copy)
+    (copy / "checkpoints").unlink()
+    (copy / "checkpoints").symlink_to(shutil.copytree(stored / "checkpoints", tmp_path / "disk"))
+    assert choose_folder(str(copy), resume=True) == copy
+
+
+def test_an_adapter_is_not_exported_with_a_base_that_is_gone(stored, tmp_path):
+    run = shutil.copytree(stored, tmp_path / "run")
+    base = Path(load_config(run / "config.yaml").actor.model).rename(tmp_path / "base")
+    for path in (run / "config.yaml", run / "adapter/adapter_config.json"):
+        path.write_text(path.read_text().replace(str(stored), str(run)))
+    with pytest.raises(rlhf.InputError, match=r"add actor\.model=NEW_PATH"):
+        rlhf.export(run, tmp_path / "out", adapter=True)
+    rlhf.export(run, tmp_path / "out", adapter=True, overrides={"actor.model": base})
+    assert assert_gives_the_actor(tmp_path / "out", run) == base
 
 
 def test_every_command_works_on_a_run_from_objects_that_has_moved(stored, tmp_path):
