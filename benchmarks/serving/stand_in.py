@@ -16,11 +16,11 @@ import time
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 
@@ -65,7 +65,7 @@ def flags_of(arguments: list[str]) -> argparse.Namespace:
 
 class StandIn:
     def __init__(self, arguments: list[str]) -> None:
-        self._lock = Lock()
+        self._lock, self._running = Lock(), set[Event]()
         self._start(arguments, dict(os.environ))
 
     def reply(self, path: str, body: dict[str, Any]) -> Any:
@@ -73,7 +73,8 @@ class StandIn:
         for_developers = {
             "/server_info": self._info,
             "/collective_rpc": self._reload,
-            "/reset_prefix_cache": lambda _: {"success": True},
+            "/reset_prefix_cache": lambda _: {"success": not self._running},
+            "/abort_requests": lambda _: [aborted.set() for aborted in list(self._running)],
             "/get_world_size": lambda _: {"world_size": 1},
             "/init_weight_transfer_engine": lambda body: setattr(self, "_group", body["init_info"]),
             "/shutdown_weight_transfer_engine": lambda _: None,
@@ -111,6 +112,7 @@ class StandIn:
         self._faults, self._asked, self._is_asleep = Faults(), list[Any](), False
 
     def _loaded(self, location: str) -> Any:
+        AutoConfig.from_pretrained(location)  # like vLLM, it does not take an adapter's folder for a model
         return AutoModelForCausalLM.from_pretrained(location, dtype=getattr(torch, self._flags.dtype))
 
     def _control(self, body: dict[str, Any]) -> Any:
@@ -192,8 +194,10 @@ class StandIn:
         with self._lock:
             wrong = self._faults.wrong.pop(0) if self._faults.wrong else None
             choices = self._sample(model, request)
-        time.sleep(60 if wrong == "hang" else max(0, due - time.monotonic()))
-        return _spoiled(choices, wrong)
+        self._running.add(aborted := Event())
+        aborted.wait(60 if wrong == "hang" else max(0, due - time.monotonic()))
+        self._running.remove(aborted)
+        return _spoiled(choices, "cut" if aborted.is_set() else wrong)
 
     def _logits(self, model: Any, rows: list[list[int]]) -> torch.Tensor:
         logits, bias = model(torch.tensor(rows)).logits.float(), torch.tensor(self._faults.logit_bias)

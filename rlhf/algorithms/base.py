@@ -1,15 +1,11 @@
 """What an algorithm is given, and what it gives back."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from rlhf.algorithms.losses import pooled_log_ratio
-from rlhf.config.groups import Ratio
 from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Learner
 from rlhf.rollout.answer import Answer, Replay
@@ -41,17 +37,6 @@ class ScoredBatch:
     kl: Sequence[float]
     """Of every rank's answers, by row."""
     kl_coefficient: float
-
-
-def importance_weights(items: Sequence[Experience], ratio: Ratio, bound: float | None) -> Tensor | float:
-    """For each token: they make up for what drew it not being the actor as the step found it.
-
-    They are pooled as the clipped ratio is. The bound trades a little bias for a variance that stays finite.
-    """
-    if not any(item.answer.served for item in items):
-        return 1.0
-    own = [item.answer.log_weights for item in items]
-    return pooled_log_ratio(torch.cat(own), list(map(len, own)), ratio).exp().clamp(max=bound or math.inf)
 
 
 class Minibatch(NamedTuple):

@@ -19,7 +19,6 @@ from rlhf.algorithms.base import (
     Minibatch,
     PolicyLoss,
     ScoredBatch,
-    importance_weights,
     weights_of,
 )
 from rlhf.config import Config
@@ -100,7 +99,6 @@ class GroupAlgorithm(ABC):
             reference = torch.cat([item.reference.logprobs for item in items])
             kl = losses.kl_loss(logprobs, reference, own_log_ratio if self._settings.kl_correction else None)
             loss = loss + self._kl_in_loss * kl
-        loss = loss * importance_weights(items, self._ratio, self._config.vllm.max_weight)
         total = (loss * weights_of(items, counts) * self._weights(lengths, minibatch)).sum()
         return PolicyLoss(total, losses.is_clipped(log_ratio.detach(), clips).sum())
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.algorithms import losses
 from rlhf.algorithms.advantages import Whitener, gae, length_mask, token_rewards
-from rlhf.algorithms.base import Experience, Minibatch, PolicyLoss, ScoredBatch, importance_weights
+from rlhf.algorithms.base import Experience, Minibatch, PolicyLoss, ScoredBatch
 from rlhf.config import Config
 from rlhf.core.stateful import Stateful
 from rlhf.engine.base import Engine, Learner
@@ -20,7 +20,7 @@ from rlhf.rollout.answer import Answer
 
 class PPO:
     def __init__(self, config: Config, engine: Engine, actor: Learner) -> None:
-        self._settings, self._ranks, self._max_weight = config.ppo, engine.ranks, config.vllm.max_weight
+        self._settings, self._ranks = config.ppo, engine.ranks
         self._critic, on_raw_scale = place_critic(config, engine)
         self._needs_calibration = on_raw_scale and config.reward.calibrate
         self._whitener = Whitener()
@@ -66,7 +66,6 @@ class PPO:
         if self._settings.whiten:
             advantages = self._whitener(advantages)
         loss = losses.policy_loss(log_ratio, advantages, self._settings.clips)
-        loss = loss * importance_weights(items, "token", self._max_weight)
         return PolicyLoss(loss.sum(), losses.is_clipped(log_ratio.detach(), self._settings.clips).sum())
 
     def _run_gae(self, rows: list[int], values: Sequence[Tensor]) -> None:

@@ -19,12 +19,14 @@ class VLLMConfig(Section):
     """Of a GPU's memory, for a server that is started. Default: 0.3 beside a rank, else 0.9."""
     sleep: bool | None = None
     """Have the server free its GPU between batches. Default: if it shares one and samples nothing ahead."""
+    as_adapter: bool = True
+    """Under LoRA, send only the adapter. `false` sends merged weights, for a model that vLLM cannot adapt."""
     transfer: Literal["disk", "nccl"] = "disk"
     """How [whole weights](vllm.md#weights) reach the server. An adapter always goes by disk."""
     folder: str | None = None
     """Where weights are put for the server, which must see the same path. Default: in the run's folder."""
     for_judge: bool | None = None
-    """Also sample probes and evaluations there. Default: unless the run starts the server on a CPU."""
+    """Also sample probes and evaluations there. Default: [where that is faster](vllm.md#the-judge)."""
     max_weight: float | None = Field(default=2.0, ge=1)
     """The bound on [importance weights](vllm.md#the-correction). `null` turns the correction off, and takes
     the server's log-probabilities for the actor's."""
@@ -40,8 +42,14 @@ class VLLMConfig(Section):
 
     @field_validator("arguments")
     @classmethod
-    def _stays_on_this_machine(cls, arguments: list[str]) -> list[str]:
-        if taken := {each.partition("=")[0] for each in arguments} & {"--host", "--port", "--uds"}:
+    def _holds_no_address_or_key(cls, arguments: list[str]) -> list[str]:
+        flags = {each.partition("=")[0].replace("_", "-") for each in arguments}
+        if keys := flags & {"--api-key", "--hf-token"}:
+            raise ValueError(
+                f"a run stores and logs its settings, so remove {min(keys)}. Put the key in VLLM_API_KEY or "
+                "HF_TOKEN"
+            )
+        if taken := flags & {"--host", "--port", "--uds"}:
             raise ValueError(
                 f"the run chooses its server's address, so remove {min(taken)}. For another address, start "
                 "the server yourself and set generation.url"

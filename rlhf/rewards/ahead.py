@@ -23,15 +23,11 @@ class Ahead:
         self._note, self._begun = note, dict[int, _Begun]()
 
     def begin(self, step: int, tokens: Sequence[list[int]], work: dict[Part, Work]) -> None:
-        def score(part: Part) -> Sequence:
-            part.context.steps_done = step - 1
-            return work[part]()
-
         outcomes: dict[Part, Future[Outcome]] = {}
         together = [part for part in self._parts if part.may_leave_main_thread]
         in_turn = [part for part in self._parts if not part.may_leave_main_thread]
         for parts, at_once in ((together, len(together)), (in_turn, 1)):
-            calls = [partial(part.run, partial(score, part), part.concurrency) for part in parts]
+            calls = [partial(part.run, work[part], part.concurrency) for part in parts]
             outcomes.update(zip(parts, threads.start(calls, at_once), strict=True))
         self._begun[step] = _Begun(tokens, outcomes)
 

@@ -34,6 +34,8 @@ class Part:
     context: Context
     time_limit: float | None
     concurrency: int | None
+    turn: Lock
+    """Shared by a reward's functions that did not ask for threads, so that no two of them run at once."""
     _busy: Lock = field(default_factory=Lock)
 
     @property
@@ -44,7 +46,8 @@ class Part:
         return not self.settings.model and self.concurrency != 1
 
     def run(self, work: Work, concurrency: int | None) -> Outcome:
-        with self._busy:  # a batch that was given up on may still be running in its thread
+        # The next batch, or one that was given up on, may be running in another thread.
+        with self._busy if self.may_leave_main_thread or self.settings.model else self.turn:
             context = self.context
             context.figures, context.retried, context.concurrency = {}, {}, concurrency
             return Outcome(list(work()), context.figures, context.retried)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ class Reward:
         section = "eval.reward" if reward is config.eval.reward else "reward"
         tokenizer = partial(files.load_tokenizer, config.actor.model, config.actor.special_tokens)
         self._parts: list[Part] = []
+        turn = Lock()
         for number, settings in enumerate(reward.sources, 1):
             context = Context(note, tokenizer, section, reward.on_error == "skip", seed=config.seed)
             context.steps = config.train.steps
@@ -77,7 +79,7 @@ class Reward:
             if name in self.weights:
                 name = f"{name}_{number}"
             limits = settings.time_limit or reward.time_limit, settings.concurrency or reward.concurrency
-            self._parts.append(Part(name, settings, source, context, *limits))
+            self._parts.append(Part(name, settings, source, context, *limits, turn))
         self.models: list[Placed] = [p.source.model for p in self._parts if isinstance(p.source, ModelReward)]
         self._schedule = Schedule(self._parts, reward.concurrency, engine.ranks, note)
         self._ahead = Ahead(self._parts, note) if config.train.steps_ahead else None
@@ -112,8 +114,6 @@ class Reward:
         Step 0 stands for answers that are not trained on, and so are in no groups.
         """
         self._step, self._latest_step = step, step or self._latest_step
-        for part in self._parts:
-            part.context.steps_done = max(0, step - 1)
         sequence = np.random.SeedSequence((self._seed, Stream.REWARD, step, self._ranks.rank))
         value = int(sequence.generate_state(1)[0])
         random.seed(value)
@@ -126,7 +126,7 @@ class Reward:
         """Begins on a step's whole batch, for `score` to find. On the main rank alone, from any thread."""
         assert self._ahead is not None
         groups = [Group(prompts[rows[0]], [texts[row] for row in rows]) for rows in self._group_rows(prompts)]
-        self._ahead.begin(step, tokens, self._work(Batch(prompts, texts, tokens), groups))
+        self._ahead.begin(step, tokens, self._work(step, Batch(prompts, texts, tokens), groups))
 
     def score_answers(self, own: Sequence[Answer]) -> Scores:
         return self.score([a.prompt for a in own], [a.text for a in own], [a.tokens for a in own])
@@ -164,8 +164,8 @@ class Reward:
         comparing = self._comparing if in_groups else []
         groups, compared_rows = self._dealt_groups(own) if comparing else (None, [])
         early = self._scored_ahead(own) if in_groups else {}
-        work = {part: work for part, work in self._work(own, groups).items() if part.name not in early}
-        outcomes = self._schedule.run(work)
+        work = self._work(self._step, own, groups)
+        outcomes = self._schedule.run({part: work[part] for part in work if part.name not in early})
         by_part: dict[str, list[Score]] = {}
         figures: dict[str, list[float | None]] = {}
         for part in self._parts:
@@ -187,13 +187,17 @@ class Reward:
         sources = {name: [_weighted([score], [1.0]) for score in scores] for name, scores in parts.items()}
         return Scores(total, (parts if self._is_sum else {}) | figures, sources), failures
 
-    def _work(self, batch: Batch, groups: list[Group] | None) -> dict[Part, Work]:
+    def _work(self, step: int, batch: Batch, groups: list[Group] | None) -> dict[Part, Work]:
         """Without `groups`, a judge that compares grades each answer alone."""
-        work: dict[Part, Work] = {part: partial(part.source.score, *batch) for part in self._parts}
-        for part in self._comparing if groups is not None else ():
-            assert isinstance(part.source, JudgeReward) and groups is not None
-            work[part] = partial(part.source.score_groups, groups)
-        return work
+
+        def score(part: Part) -> Sequence[Score]:
+            part.context.steps_done = max(0, step - 1)
+            if groups is not None and part in self._comparing:
+                assert isinstance(part.source, JudgeReward)
+                return part.source.score_groups(groups)
+            return part.source.score(*batch)
+
+        return {part: partial(score, part) for part in self._parts}
 
     def _scored_ahead(self, own: Batch) -> dict[str, Outcome]:
         if not self._ahead:

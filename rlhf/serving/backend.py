@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from rlhf.config.vllm import VLLMConfig
+from rlhf.core import signals
 from rlhf.core.errors import ServerError
 from rlhf.engine.base import Engine, Learner, Placed, Version
 from rlhf.rewards import threads
@@ -82,6 +83,9 @@ class Serving:
             try:
                 return self._retrying(partial(self.attempt, model, order))
             except ServerError as error:  # a run that has trained to its end should not lose its export
+                if any(self._ranks.gather(signals.is_overdue())):
+                    raise
+                self._ranks.on_main(self._make_way)
                 self.note(f"{error} From here on the judge uses our own decoder.")
                 self.judged_there = []
         return self.decoding.answers(model, order)
@@ -151,6 +155,11 @@ class Serving:
                 if faults > self.settings.retries:
                     raise ServerError(f"{fault} Gave up after {faults} attempt(s).") from None
                 self.note(f"{fault} Trying again.")
+
+    def _make_way(self) -> None:
+        """For our own decoder, which needs the memory of a server that shares its GPU."""
+        with suppress(ServerError):
+            self.servers.set_asleep(self.needs.sleep)
 
     def _start_servers(self) -> None:
         self._begun.clear()

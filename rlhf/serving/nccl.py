@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.cuda import nccl
 
 from rlhf.engine.base import Learner
 from rlhf.engine.ranks import Ranks
@@ -17,28 +16,9 @@ from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export
 from rlhf.runs.tensor_files import Layout
 from rlhf.serving.client import Client
-from rlhf.serving.servers import Servers, result_of
+from rlhf.serving.nccl_link import Link
+from rlhf.serving.servers import Servers, results_of
 from rlhf.serving.transfers import reset_prefix_cache
-
-
-class Link:
-    """An NCCL group of its own, beside the run's, in which this process is rank 0."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self.unique_id = device, nccl.unique_id()
-
-    def join(self, size: int) -> None:
-        with torch.cuda.device(self._device):
-            self._group = nccl.init_rank(size, self.unique_id, 0)
-            # vLLM's workers greet every new group with this sum.
-            nccl.all_reduce([torch.zeros(1, device=self._device)], comms=[self._group])
-            torch.cuda.synchronize()
-
-    def broadcast(self, tensor: Tensor) -> None:
-        with torch.cuda.device(self._device):
-            sent = tensor.to(self._device).contiguous()
-            nccl.broadcast([sent], comms=[self._group])
-            torch.cuda.synchronize()
 
 
 class NCCLTransfer:
@@ -98,8 +78,7 @@ class NCCLTransfer:
         """A server replies only once this side has done its part, which hangs if the server has failed."""
         pairs = zip(self._servers.clients, requests, strict=True)
         calls: list[Callable[[], Any]] = [partial(client.post, endpoint, **body) for client, body in pairs]
-        for future in threads.start([*calls, own_part], len(calls) + 1):
-            result_of(future)
+        results_of(threads.start([*calls, own_part], len(calls) + 1))
 
 
 def _workers(client: Client) -> int:

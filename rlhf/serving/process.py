@@ -37,7 +37,7 @@ class ServerProcess:
     def __init__(self, command: str, arguments: list[str], environment: dict[str, str], log: Path) -> None:
         program, *words = shlex.split(command)
         program = str(Path(program).expanduser())
-        if not shutil.which(program):
+        if not (path := shutil.which(program)):
             raise ServerError(
                 f"vllm.command: there is no program '{program}'. Install vLLM, here or in an environment of "
                 "its own, and give the path of its `vllm`; or set generation.url to a running server."
@@ -46,6 +46,8 @@ class ServerProcess:
         self.address, self._log = f"http://{LOOPBACK}:{port}", log
         self._command = [program, *words, "serve", *arguments, "--host", LOOPBACK, "--port", str(port)]
         inherited = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+        # It compiles kernels with tools from its own environment, such as ninja.
+        inherited["PATH"] = os.pathsep.join([str(Path(path).absolute().parent), *os.get_exec_path()])
         self._environment = inherited | environment | _ON_THIS_MACHINE
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -64,7 +66,10 @@ class ServerProcess:
 
     def require_running(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
-            lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+            log = self._log.read_text(errors="replace")
+            lines = log.splitlines()[-_LOG_LINES:]
+            if "does not support LoRA" in log:
+                lines.append("vLLM cannot put an adapter on this model. Set vllm.as_adapter=false.")
             raise ServerError("\n  ".join([f"vLLM ended with status {status}. {self._log} ends:", *lines]))
 
     def stop(self) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
@@ -47,9 +47,7 @@ class Servers:
         self._is_asleep = needs.sleep and not self._processes  # an earlier run may have left it so
 
     def each(self, work: Callable[[Client], T]) -> list[T]:
-        return list(
-            map(result_of, threads.start([partial(work, c) for c in self.clients], len(self.clients)))
-        )
+        return results_of(threads.start([partial(work, each) for each in self.clients], len(self.clients)))
 
     def set_asleep(self, asleep: bool) -> None:
         if asleep != self._is_asleep:
@@ -79,11 +77,18 @@ class Servers:
                 time.sleep(_POLL_SECONDS)
 
 
-def result_of(future: Future[T]) -> T:
-    """Requests are made in other threads, so that this one can end the run while a server hangs."""
-    while not wait([future], _POLL_SECONDS).done:
+def results_of(futures: Sequence[Future[T]]) -> list[T]:
+    """Or the first error. Requests are made in other threads, so this one can end the run if they hang."""
+    while waiting := wait(futures, _POLL_SECONDS, FIRST_EXCEPTION).not_done:
+        for future in futures:
+            if future not in waiting:
+                future.result()
         _give_up_if_interrupted()
-    return future.result()
+    return [future.result() for future in futures]
+
+
+def result_of(future: Future[T]) -> T:
+    return results_of([future])[0]
 
 
 def _give_up_if_interrupted() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import mkdtemp
+from zlib import crc32
 
 import torch
 
@@ -100,7 +101,8 @@ def _serving(
 
 def _needs(config: Config, engine: Engine, actor: Learner, prompts: PromptSet) -> Needs:
     settings = config.vllm
-    is_adapter_alone = all(map(is_adapter, actor.shapes)) and not config.actor.lora_experts
+    is_plain_lora = all(map(is_adapter, actor.shapes)) and not config.actor.lora_experts
+    is_adapter_alone = is_plain_lora and settings.as_adapter
     shares_a_gpu = engine.device.type == "cuda" and not (config.generation.urls or settings.gpus)
     length = prompts.longest + config.generation.max_answer_tokens + RUN_ON_TOKENS
     needs = Needs(
@@ -120,16 +122,18 @@ def _needs(config: Config, engine: Engine, actor: Learner, prompts: PromptSet) -
 
 def _is_as_stored(actor: Learner, config: Config) -> bool:
     """Whether vLLM would load the same model from `actor.model`."""
-    return bool(actor.module.adapter_base) and not (
-        four_bit_layers(actor.module) or config.actor.special_tokens
-    )
+    module = actor.module
+    is_changed = module.starts_from_adapter or four_bit_layers(module) or config.actor.special_tokens
+    return bool(module.adapter_base) and not is_changed
 
 
 def _judged_there(
     config: Config, engine: Engine, needs: Needs, actor: Learner, reference: Placed
 ) -> list[Placed]:
     is_faster = engine.device.type == "cuda" or bool(config.generation.urls)
-    if not (is_faster if config.vllm.for_judge is None else config.vllm.for_judge):
+    # A running server puts the adapter on a 16-bit base, which is not the model that QLoRA exports.
+    is_another = bool(config.generation.urls and needs.adapter_rank and four_bit_layers(actor.module))
+    if not (is_faster and not is_another if config.vllm.for_judge is None else config.vllm.for_judge):
         return []
     return [actor, reference] if needs.adapter_rank and config.reference.model is None else [actor]
 
@@ -183,11 +187,12 @@ def _trial(config: Config, sampler: Sampler, prompt: Prompt) -> Order:
 @contextmanager
 def _scratch(given: str | None, run: Path) -> Iterator[Path]:
     parent = Path(given).expanduser().absolute() if given else run.absolute()
-    for left in run.glob(f"{_SCRATCH}*"):  # by an attempt that was killed
+    prefix = f"{_SCRATCH}{crc32(bytes(run.absolute())):08x}-" if given else _SCRATCH  # others may share it
+    for left in parent.glob(f"{prefix}*"):  # by an attempt that was killed
         shutil.rmtree(left, ignore_errors=True)
     with writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
-        path = Path(mkdtemp(prefix=_SCRATCH, dir=parent))
+        path = Path(mkdtemp(prefix=prefix, dir=parent))
         path.chmod(parent.stat().st_mode & 0o777)  # the server may be another user's
     try:
         yield path

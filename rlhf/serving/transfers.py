@@ -1,6 +1,7 @@
 """The ways by which the actor's weights reach the servers through a folder: as an adapter, or whole."""
 
 import shutil
+import time
 from pathlib import Path
 from typing import Protocol
 from uuid import uuid4
@@ -13,6 +14,8 @@ from rlhf.rollout.content import Vocabulary
 from rlhf.runs.export import export, write_bare_adapter
 from rlhf.serving.client import Client, ServerFault
 from rlhf.serving.servers import Servers
+
+_RESETS, _SECONDS_BETWEEN_RESETS = 20, 0.25
 
 
 class Transfer(Protocol):
@@ -80,10 +83,15 @@ class DiskTransfer:
 
 
 def reset_prefix_cache(client: Client) -> None:
-    reply = client.post("/reset_prefix_cache")
-    with client.reading():
-        if reply.content and not reply.json()["success"]:  # before 0.26 it says nothing
-            raise client.fault("kept its prefix cache, as it does while another client is using it.")
+    """It is refused while a request is running, as the rest of a batch that failed may be."""
+    for _ in range(_RESETS):
+        reply = client.post("/reset_prefix_cache")
+        with client.reading():
+            if not reply.content or reply.json()["success"]:  # before 0.26 it says nothing
+                return
+        client.tidy("/abort_requests")
+        time.sleep(_SECONDS_BETWEEN_RESETS)
+    raise client.fault("kept its prefix cache, as it does while another client is using it.")
 
 
 def _hand_over(client: Client, endpoint: str, path: Path, request: dict) -> None:

@@ -1,10 +1,14 @@
 """Servers that do not fit, lose an update, answer wrongly or die; and weights that are undone."""
 
+import shlex
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import rlhf
 from rlhf.config import with_overrides
@@ -33,6 +37,7 @@ def after_step(number, act):
         (["train.steps_ahead=1"], "generation.engine: vllm"),
         (["generation.engine=builtin", "generation.url=http://127.0.0.1:1"], "set engine: vllm"),
         (["vllm.arguments=[--host=0.0.0.0]"], "remove --host"),
+        (["vllm.arguments=[--hf-token, secret]"], "HF_TOKEN"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, fix):
@@ -98,6 +103,7 @@ def test_wrong_replies_are_tried_again(world, server, tmp_path, ahead):
         server.config(world, tmp_path, *settings), callbacks=after_step(1, lambda: server.set(wrong=wrong))
     )
     assert len(server.asked("/version")) > 4
+    assert ahead or server.asked("/abort_requests")  # the request that hangs would keep the prefix cache
     assert all(row["applied"] and row["importance_weight"] > 0.8 for row in rows(tmp_path))
 
 
@@ -162,10 +168,14 @@ def test_a_server_of_the_runs_own_is_started_again_if_it_is_killed(world, tmp_pa
 
 
 def test_a_run_that_is_killed_takes_its_server_with_it(world, tmp_path):
-    config = config_file(world, tmp_path / "run", *SMALL, *STARTED)
+    base = AutoModelForCausalLM.from_pretrained(world / "actor")
+    get_peft_model(base, LoraConfig(r=2)).save_pretrained(tmp_path / "adapter")
+    config = config_file(world, tmp_path / "run", *SMALL, *STARTED, f"actor.model={tmp_path / 'adapter'}")
     with Command(tmp_path / "log", "train", config, PYTHONPATH=ROOT) as command:
         command.wait_until_it_says("is not up yet")
         started = servers_of(tmp_path / "run")
         command.send(signal.SIGKILL)
     psutil.wait_procs(started, timeout=5)
     assert started and not servers_of(tmp_path / "run")
+    # vLLM cannot serve an adapter's folder, so it was given the merged model.
+    assert Path(shlex.split((tmp_path / "run" / "vllm.log").read_text())[4], "config.json").is_file()

@@ -1,9 +1,9 @@
 """Runs that sample on a server learn from the distribution that it drew from."""
 
-import math
 import os
 import signal
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.algorithms.base import Experience, importance_weights
 from rlhf.core.streams import Stream
 from rlhf.rollout.answer import Answer, Served
+from rlhf.tasks.rl.off_policy import importance_weighted
 from tests.algorithms.test_exact_optimum import share_of_the_optimum
 from tests.helpers import rows, trainer_for
 from tests.reward_functions import kind_words
@@ -27,8 +27,9 @@ pytestmark = pytest.mark.xdist_group("serving")
         ("algorithm=ppo", "train.batch_size=4", "vllm.sleep=true"),
         ("actor.lora_rank=4", "generation.temperature=0.7", "generation.min_answer_tokens=4"),
         ("algorithm=rloo", "group.redraws=1", "generation.stop_strings=['e t', '.']", "train.dtype=bf16"),
+        ("actor.lora_rank=2", "vllm.as_adapter=false"),
     ],
-    ids=["ppo", "grpo", "rloo"],
+    ids=["ppo", "grpo", "rloo", "merged"],
 )
 def test_each_step_is_sampled_by_the_weights_that_it_trains(world, server, tmp_path, settings):
     server.restart(world / "actor", "--enable-sleep-mode")
@@ -129,6 +130,22 @@ def test_the_next_batch_is_scored_while_this_one_trains(world, server, tmp_path)
     assert [sample["reward"] for sample in samples] == kind_words([sample["answer"] for sample in samples])
 
 
+def test_plain_functions_never_run_at_the_same_time_and_each_sees_its_own_step(world, server, tmp_path):
+    running, overlaps, steps = [], [], []
+
+    def slow(completions, trainer_state):
+        running.append(1)
+        overlaps.append(len(running) > 1)
+        steps.append(trainer_state.global_step)
+        time.sleep(0.3 * (threading.current_thread() is not threading.main_thread()))
+        running.pop()
+        return kind_words(completions)
+
+    config = server.config(world, tmp_path, "train.steps_ahead=1").model_dump()
+    rlhf.train(config | {"reward": {"sum": [{"function": slow}, {"function": slow}]}})
+    assert not any(overlaps) and steps.count(1) == steps.count(2) == 2
+
+
 def test_a_reward_that_sets_an_alarm_goes_back_to_the_main_thread(world, server, tmp_path):
     def reward(completions):
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
@@ -139,22 +156,19 @@ def test_a_reward_that_sets_an_alarm_goes_back_to_the_main_thread(world, server,
     assert rlhf.train(config).steps == 3 and all(row["applied"] for row in rows(tmp_path))
 
 
-@pytest.mark.parametrize("ratio", ["token", "sequence", "product"])
-def test_importance_weights_turn_the_samplers_mean_into_the_actors(ratio):
+def test_importance_weights_turn_the_samplers_mean_into_the_actors_token_by_token():
     generator = torch.Generator().manual_seed(0)
     actor, sampler = torch.randn(2, 6, generator=generator).log_softmax(1)
-    values = torch.randn(6, generator=generator)
+    answer = Answer(None, list(range(6)), "", None, True, actor, None, [], None, Served(sampler, None))
 
-    def item(token):
-        served = Served(sampler[token][None], None)
-        return Experience(
-            Answer(None, [token], "", None, True, actor[token][None], None, [], None, served), 0
-        )
+    def weights(bound):
+        logprobs = actor.clone().requires_grad_()
+        weighted = importance_weighted(logprobs, [answer], bound)
+        assert weighted.equal(logprobs)
+        return torch.autograd.grad(weighted.sum(), logprobs)[0]
 
-    items = list(map(item, range(6)))
-    weights = importance_weights(items, ratio, math.inf)
-    torch.testing.assert_close((sampler.exp() * weights) @ values, actor.exp() @ values)
-    assert weights.max() > 2 and importance_weights(items, ratio, 2.0).equal(weights.clamp(max=2))
+    torch.testing.assert_close(sampler.exp() * weights(None), actor.exp())
+    assert weights(None).max() > 2 and weights(2.0).equal(weights(None).clamp(max=2))
 
 
 @pytest.mark.parametrize(("max_weight", "reaches_it"), [(2.0, True), (None, False)])

@@ -1,13 +1,25 @@
-"""How far the policy that sampled a batch is from the one that is about to be trained on it."""
+"""The correction for a batch that another engine or older weights have sampled, and its size."""
 
 import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from rlhf.engine.base import Version
 from rlhf.engine.ranks import Ranks
 from rlhf.rollout.answer import Answer
+
+
+def importance_weighted(logprobs: Tensor, answers: Sequence[Answer], max_weight: float | None) -> Tensor:
+    """The same values, with each token's gradient scaled by its importance weight, whatever the loss.
+
+    A whole answer's weight would be exact, but over a thousand tokens rounding alone takes it to nearly 0.
+    """
+    if not any(answer.served for answer in answers):
+        return logprobs
+    weights = torch.cat([answer.log_weights for answer in answers]).exp().clamp(max=max_weight or math.inf)
+    return logprobs.detach() + weights * (logprobs - logprobs.detach())
 
 
 def off_policy_figures(

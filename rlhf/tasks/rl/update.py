@@ -24,6 +24,7 @@ from rlhf.rollout.distribution import Distribution
 from rlhf.rollout.sampler import Rollout
 from rlhf.tasks.inputs import Inputs
 from rlhf.tasks.rl.batches import flat_groups, teaches
+from rlhf.tasks.rl.off_policy import importance_weighted
 from rlhf.tasks.rl.rates import Rates
 
 
@@ -112,7 +113,9 @@ class Updater:
             if not items:
                 actor.backward(now.logprobs.sum() * 0)
                 continue
-            loss, clipped = self._algorithm.policy_loss(items, now.logprobs, minibatch)
+            drawn = [item.answer for item in items]
+            logprobs = importance_weighted(now.logprobs, drawn, self._config.vllm.max_weight)
+            loss, clipped = self._algorithm.policy_loss(items, logprobs, minibatch)
             if now.entropy is not None:
                 weights = weights_of(items, [len(item.answer.tokens) for item in items])
                 loss = loss - settings.entropy_bonus * (now.entropy * weights).sum()
