@@ -31,9 +31,13 @@ def print_stage_check(checked: dict[str, Any], console: Console) -> None:
 def add_plan(facts: Table, estimate: dict[str, Any], with_host: bool) -> None:
     where = f"on each of {estimate['ranks']} GPUs" if estimate["ranks"] > 1 else "in one process"
     needed = f"about {estimate['rank_memory_gb']:.1f} of {estimate['device_memory_gb']:.0f} GB {where}"
-    facts.add_row("Memory", needed, style="" if estimate["settings_to_fit"] == [] else "red")
+    facts.add_row(
+        "Memory", needed + _slowness(estimate), style="" if estimate["settings_to_fit"] == [] else "red"
+    )
     for option in estimate["options"]:
-        facts.add_row("", f"{option['rank_memory_gb']:.1f} GB with {' '.join(option['settings'])}")
+        host = f" and {option['host_memory_gb']:.0f} GB of host memory" * with_host
+        figures = f"{option['rank_memory_gb']:.1f} GB{host}{_slowness(option)}"
+        facts.add_row("", f"{figures} with {' '.join(option['settings'])}")
     if with_host:
         facts.add_row("Host memory", f"about {estimate['host_memory_gb']:.0f} GB on each node")
     facts.add_row(
@@ -41,3 +45,7 @@ def add_plan(facts: Table, estimate: dict[str, Any], with_host: bool) -> None:
         f"up to {estimate['disk_gb']:.1f} GB: {estimate['checkpoint_gb']:.1f} GB a checkpoint, "
         f"{estimate['export_gb']:.1f} GB of exports",
     )
+
+
+def _slowness(figures: dict[str, Any]) -> str:
+    return " (slow: every layer is gathered for every token)" if figures["gathers_every_token"] else ""

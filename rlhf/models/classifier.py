@@ -15,6 +15,7 @@ from rlhf.core.errors import InputError
 from rlhf.models import files, value
 from rlhf.models.batch import Batch, SpanModel
 from rlhf.models.loading import LoadOptions, from_pretrained, load_transformer
+from rlhf.models.mapping import load_mapped
 
 
 class Encoder(SpanModel):
@@ -87,6 +88,10 @@ def start_classifier(location: str, options: LoadOptions, seed: int) -> SpanMode
         whole = replace(options, quantize=False)
         merged = load_transformer(model_class if has_head else AutoModelForCausalLM, location, whole)
         model_class, weights = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)], merged.state_dict()
-    torch.manual_seed(seed)
-    classifier = from_pretrained(model_class, location, config, options, weights, supplied=head)
+
+    def load(dtype: torch.dtype) -> Any:
+        torch.manual_seed(seed)
+        return from_pretrained(model_class, location, config, replace(options, dtype=dtype), weights, head)
+
+    classifier = load_mapped(load, location, options.dtype, None if weights else options.mapped_for)
     return (CausalClassifier if value.is_causal(classifier) else Encoder)(classifier).eval()

@@ -19,7 +19,7 @@ from rlhf.models.loading import LoadOptions, load_transformer
 from rlhf.models.value import Format, Head, ValueModel
 
 
-def critic_start(config: Config) -> str:
+def critic_start(config: Config, may_download: bool = True) -> str:
     """The model that the critic starts from, found without loading any weights."""
     named, reward = config.critic.model, config.reward.model
     if named and not _reads_actor_tokens(named, config):
@@ -27,24 +27,24 @@ def critic_start(config: Config) -> str:
             f"critic.model '{named}' has another vocabulary than the actor's, or too short a context. "
             "The critic reads the actor's tokens: use a model of its family, or leave critic.model out."
         )
-    if not named and reward and _reads_actor_tokens(reward, config) and _has_value_head(reward):
+    if not named and reward and _reads_actor_tokens(reward, config) and _has_value_head(reward, may_download):
         return reward
     return named or config.actor.model
 
 
-def exports_adapters(config: Config) -> bool:
+def exports_adapters(config: Config, may_download: bool = True) -> bool:
     """Under LoRA, unless only this package can load the model that they would name as their base."""
-    start = critic_start(config)
-    if not config.critic.lora_rank or value.detect_format(start) is Format.DEEPSPEED_CHAT:
+    start = critic_start(config, may_download)
+    if not config.critic.lora_rank or value.detect_format(start, may_download) is Format.DEEPSPEED_CHAT:
         return False
     return files.takes_adapters(start)
 
 
-def is_critic_quantized(config: Config) -> bool:
+def is_critic_quantized(config: Config, may_download: bool = True) -> bool:
     """Not if it can share the trunk of the reward model, which is not."""
     if not config.quantization_of("critic"):
         return False
-    return critic_start(config) != config.reward.model or config.reward.offload
+    return critic_start(config, may_download) != config.reward.model or config.reward.offload
 
 
 def place_critic(config: Config, engine: Engine) -> tuple[Learner, bool]:
@@ -87,10 +87,10 @@ def _with_new_head(trunk: Any) -> ValueModel:
     return ValueModel(trunk, Head(torch.zeros(1, value.output_width(trunk.config))))
 
 
-def _has_value_head(location: str) -> bool:
+def _has_value_head(location: str, may_download: bool) -> bool:
     if "cut_short" in getattr(files.read_config(location), "rlhf_junk", ()):
         return False  # it was taught that a cut-off answer is junk, and so scores every prefix as junk
-    found = value.detect_format(location)
+    found = value.detect_format(location, may_download)
     if found is not Format.CLASSIFIER:
         return found is not Format.NO_HEAD
     with files.loading(location), torch.device("meta"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -88,6 +89,15 @@ def find(location: str, *names: str) -> Path | None:
         if path and path.is_file():
             return path
     return None
+
+
+def is_local(location: str, *names: str) -> bool:
+    """Whether `find` has nothing to download: the model is a folder, or the hub's cache has such a file."""
+    if Path(location).is_dir():
+        return True
+    repository, revision = name_and_revision(location)
+    with loading(location):
+        return any(isinstance(try_to_load_from_cache(repository, n, revision=revision), str) for n in names)
 
 
 def required(location: str, name: str) -> Path:

@@ -11,8 +11,15 @@ from torch import Tensor
 from rlhf.core.errors import InputError
 from rlhf.models import files
 from rlhf.models.attention import PACKED, supports_packing
-from rlhf.models.mapping import load_mapped
-from rlhf.models.quantization import adopt_stored_layers, is_stored_in_4_bits, quantize, require_bitsandbytes
+from rlhf.models.mapping import draw_in_fp32, load_mapped
+from rlhf.models.quantization import (
+    FROM_4_BITS,
+    LOW_RANK_FILE,
+    adopt_stored_layers,
+    is_stored_in_4_bits,
+    quantize,
+    require_bitsandbytes,
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ def from_pretrained(
     in_4_bits = state_dict is None and is_stored_in_4_bits(location, config)
     if in_4_bits or options.quantize:
         require_bitsandbytes()
+    was_in_4_bits = getattr(config, "quantization_config", None) or files.find(location, LOW_RANK_FILE)
     quantizes = options.quantize and not in_4_bits
     packs = options.fast_path and supports_packing(config) and not files.runs_own_code(config)
     source = files.source(location)
@@ -64,6 +72,7 @@ def from_pretrained(
             skipped = config.quantization_config.get("llm_int8_skip_modules") or ["lm_head"]
             heads = [name.rpartition(".")[0] for name in supplied]
             config.quantization_config["llm_int8_skip_modules"] = [*skipped, *heads]
+    random_state = torch.get_rng_state()
     with files.loading(location):
         model, report = model_class.from_pretrained(
             source.pop("pretrained_model_name_or_path"),
@@ -82,6 +91,11 @@ def from_pretrained(
         "has empty or misshapen weights",
         {key for key, *_ in report["mismatched_keys"]} - set(supplied),
     )
+    if was_in_4_bits:
+        setattr(model.config, FROM_4_BITS, True)
+    if options.mapped_for and options.dtype != torch.float32 and not quantizes:
+        drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        draw_in_fp32(model, drawn, random_state)
     if in_4_bits:
         adopt_stored_layers(model, keep_4_bits, options.dtype)
     elif quantizes:

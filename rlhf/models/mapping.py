@@ -4,7 +4,7 @@ transformers leaves such weights mapped from the files, so a node's ranks share 
 The engine converts them one tensor at a time, as it shards them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -29,6 +29,18 @@ def load_mapped(
         for weight in model.parameters():
             weight.widened_to = wanted  # its fingerprint is then the one that a single process finds
     return model
+
+
+def draw_in_fp32(model: Any, names: Collection[str], random_state: torch.Tensor) -> None:
+    """Draws these new weights again, as they come out in one process, which loads the model in fp32."""
+    if names:
+        torch.set_rng_state(random_state)
+    for prefix, layer in model.named_modules():
+        new = {own: old for own, old in layer.named_parameters(recurse=False) if f"{prefix}.{own}" in names}
+        for own, old in new.items():
+            setattr(layer, own, torch.nn.Parameter(old.detach().float()))
+        if new:
+            model._init_weights(layer)
 
 
 def _stored_type(location: str) -> torch.dtype | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from rlhf.config import Config
+from rlhf.config.reward import RewardConfig
 from rlhf.config.schema import LearnerConfig
 from rlhf.engine.base import BUCKET_ELEMENTS, LIVE_ELEMENTS
 from rlhf.engine.plain import MICRO_BATCH_TOKENS
@@ -76,9 +77,20 @@ def learners_of(config: Config) -> list[tuple[Outline, LearnerConfig]]:
         (Outline.of(actor.model, has_logits=True, quantize=bool(actor.quantize)).trained_as(actor), actor)
     ]
     if config.has_critic:
-        critic = Outline.of(critic_start(config), quantize=is_critic_quantized(config))
+        start = critic_start(config, may_download=False)
+        critic = Outline.of(start, quantize=is_critic_quantized(config, may_download=False))
         found.append((critic.trained_as(config.critic), config.critic))
     return found
+
+
+def rewards_of(config: Config) -> list[RewardConfig]:
+    """The one that is trained on, and a second opinion, which stays loaded beside it."""
+    return [config.reward, *filter(None, [config.eval.reward])]
+
+
+def _stage_of(settings: LearnerConfig, ranks: int) -> int:
+    """One rank has nothing to shard, and is worth a launcher only to offload."""
+    return settings.zero_stage if ranks > 1 or settings.offload_optimizer else 0
 
 
 def _frozen_models(config: Config, ranks: int) -> list[_Frozen]:
@@ -87,8 +99,9 @@ def _frozen_models(config: Config, ranks: int) -> list[_Frozen]:
         return []
     actor, reference = config.actor, config.reference.model or config.actor.model
     models = [
-        _Frozen(Outline.of(source.model), ranks > 1 and config.reward_zero_stage == 3, config.reward.offload)
-        for source in config.reward.sources
+        _Frozen(Outline.of(source.model), ranks > 1 and config.reward_zero_stage == 3, reward.offload)
+        for reward in rewards_of(config)
+        for source in reward.sources
         if source.model
     ]
     if not actor.lora_rank or reference != actor.model:
@@ -103,7 +116,7 @@ def estimate_disk(config: Config) -> DiskEstimate:
     saved = 3 * sum(trained) + config.actor.ema * trained[0]
     exported = loaded[0] * (1 + config.actor.ema) + trained[0] * bool(config.actor.lora_rank)
     if config.has_critic:
-        exported += trained[1] if exports_adapters(config) else loaded[1]
+        exported += trained[1] if exports_adapters(config, may_download=False) else loaded[1]
     return DiskEstimate(*(4 * count / GB for count in (saved, exported, loaded[0], trained[0])))
 
 
@@ -112,9 +125,9 @@ def estimate_host_gb(config: Config, dtype: torch.dtype, ranks: int, nodes: int)
     size, on_node, loading, offloaded = dtype.itemsize, ranks // nodes, [], 0.0
     for model, settings in learners_of(config):
         # Several ranks leave the weights that they will train mapped, and convert one tensor at a time.
-        stays_mapped = ranks > 1 and not model.lora_rank and config.task != "reward"
+        stays_mapped = ranks > 1 and not model.lora_rank
         loading.append(model.loading_bytes(size if model.lora_rank else 4, on_node, stays_mapped))
-        if settings.offload_optimizer and settings.zero_stage and ranks > 1:
+        if settings.offload_optimizer and settings.zero_stage:
             copies = 4 + (settings is config.actor and config.actor.ema)  # with master weights and gradients
             offloaded += 4 * copies * model.counts.trained / nodes
     for model, is_sharded, is_offloaded, loads_in_fp32 in _frozen_models(config, ranks):
@@ -136,7 +149,7 @@ def estimate_memory(
     # The critic's pass comes first, and its gradients wait for the actor's.
     for model, settings in reversed(learners):
         trained, loaded, _, in_4_bits, _ = model.counts
-        stage = settings.zero_stage if ranks > 1 else 0
+        stage = _stage_of(settings, ranks)
         has_trunk = model.lora_rank and (model is lead or not _critic_shares_trunk(config, ranks))
         frozen = model.frozen_bytes(size) if has_trunk else 0
         states = 4 * trained * (2 + (model is lead and config.actor.ema))
@@ -212,7 +225,7 @@ def _micro_batch(answers: int, group: int, prompt: int, answer: int, budget: int
 
 def _critic_shares_trunk(config: Config, ranks: int) -> bool:
     """Whether another model keeps the weights that the critic starts from, frozen and whole on the device."""
-    start, actor = critic_start(config), config.actor
+    start, actor = critic_start(config, may_download=False), config.actor
     stages = [config.critic.zero_stage]
     if start == actor.model and (actor.lora_rank or not (config.reference.model or config.reference.offload)):
         stages.append(actor.zero_stage)

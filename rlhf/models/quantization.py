@@ -18,6 +18,8 @@ LOW_RANK_FILE = "qlora/low_rank.safetensors"
 Quantised again, a merged weight would fall back onto the values that it came from, and lose all it learned.
 It is in a folder of its own because servers read every safetensors file beside the config.
 """
+FROM_4_BITS = "rlhf_from_4_bits"
+"""Set in the config of a model that is or was in 4 bits, and handed down to all that is trained from it."""
 BYTES_IN_4_BITS = 0.5 + 4 / 64
 """For each weight, with its share of a block's scale."""
 _LEAST_CAPABILITY = (6, 0)
@@ -83,6 +85,13 @@ def quantize(model: Any, location: str, dtype: torch.dtype) -> None:
             "again would erase it. Start from the actor/ of the run that made it, or leave quantize out."
         )
     path, trunk = files.find(location, LOW_RANK_FILE), model.base_model
+    if not path and getattr(model.config, FROM_4_BITS, False):
+        raise InputError(
+            f"'{location}' descends from weights in 4 bits and has no {LOW_RANK_FILE}, so quantising it "
+            "would round it back to those, and erase what it has learned since. Leave quantize out, or start "
+            f"from the actor/ of a QLoRA run. To accept the loss, delete {FROM_4_BITS} from its config.json."
+        )
+    setattr(model.config, FROM_4_BITS, True)
     with files.loading(location):
         merged = files.read_tensors(path) if path else {}
     for name in list(quantizable_layers(model)):  # by name, so that each is freed once it is replaced

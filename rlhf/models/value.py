@@ -1,5 +1,6 @@
 """A causal trunk with one number at each position: the critic, and causal reward models."""
 
+import json
 from enum import Enum, auto
 from typing import Any
 
@@ -15,6 +16,7 @@ from rlhf.models.loading import LoadOptions, from_pretrained, load_transformer, 
 HEAD_FILE = "value_head.safetensors"
 _DEEPSPEED_CHAT_PREFIXES = ("rwtransformer.", "rwtranrsformer.")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Head(nn.Module):
@@ -50,16 +52,22 @@ class Format(Enum):
     NO_HEAD = auto()
 
 
-def detect_format(location: str) -> Format:
+def detect_format(location: str, may_download: bool = True) -> Format:
+    """With no weights to look at, a model in DeepSpeed-Chat's format passes for one with no head."""
     if files.find(location, HEAD_FILE):
         return Format.EXPORTED_CRITIC
     if files.adapter_base(location):
-        saved = _weights(location, ("adapter_model.safetensors", "adapter_model.bin"))
+        if not (may_download or files.is_local(location, *_ADAPTER_FILES)):
+            with files.loading(location):
+                settings = json.loads(files.required(location, "adapter_config.json").read_bytes())
+            return Format.CLASSIFIER if settings.get("task_type") == "SEQ_CLS" else Format.NO_HEAD
+        saved = _weights(location, _ADAPTER_FILES)
         return (
             Format.CLASSIFIER if any(".score." in k or ".classifier." in k for k in saved) else Format.NO_HEAD
         )
     architectures = files.read_config(location).architectures or []
-    if any(key.startswith((*_DEEPSPEED_CHAT_PREFIXES, "v_head.")) for key in _weights(location)):
+    saved = _weights(location) if may_download or files.is_local(location, *_WEIGHT_FILES) else {}
+    if any(key.startswith((*_DEEPSPEED_CHAT_PREFIXES, "v_head.")) for key in saved):
         return Format.DEEPSPEED_CHAT
     is_classifier = any(name.endswith("ForSequenceClassification") for name in architectures)
     return Format.CLASSIFIER if is_classifier else Format.NO_HEAD

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.core.errors import InputError
 from rlhf.models import files
+from rlhf.models.quantization import FROM_4_BITS
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
@@ -45,6 +46,8 @@ def _wrap(origin: str, transformer: Any, ours: set[str], folder: Path) -> dict[s
     if not theirs or ours - theirs.keys() - head:
         raise InputError(f"'{origin}' stores its weights in another layout.")
     whole["text_config"] |= {"vocab_size": transformer.config.vocab_size, "dtype": "float32"}
+    if getattr(transformer.config, FROM_4_BITS, False):
+        whole["text_config"][FROM_4_BITS] = True
     whole.pop("torch_dtype", None)
     (folder / "config.json").write_text(json.dumps(whole | {"dtype": "float32"}, indent=2))
     return {name: theirs[name] for name in sorted(theirs.keys() - ours - loaded)}

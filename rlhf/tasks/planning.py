@@ -13,6 +13,7 @@ import torch
 from rlhf.config import Config, with_overrides
 from rlhf.core.errors import InputError
 from rlhf.core.findings import Finding
+from rlhf.core.launcher import find_launch
 from rlhf.engine.base import Engine
 from rlhf.engine.plain import MICRO_BATCH_TOKENS
 from rlhf.engine.start import DTYPES
@@ -24,6 +25,7 @@ from rlhf.models.memory import (
     estimate_memory,
     learners_of,
     longest_example,
+    rewards_of,
 )
 from rlhf.tasks.inputs import Inputs, disk_needed
 
@@ -72,8 +74,8 @@ def free_and_total_gb(device: torch.device) -> tuple[float, float]:
 
 def plan(inputs: Inputs, machine: Machine, prefix: str = "") -> dict[str, Any]:
     """The `estimate` of `rlhf check`. No weight is loaded. `prefix` goes before each setting."""
-    each = _estimate(inputs, machine)
-    alone = _estimate(inputs, machine, ranks=1) if machine.ranks > 1 else each
+    each, figures = _needs(inputs, machine, [])
+    alone = _estimate(_without_zero(inputs), machine, ranks=1)
     options = [] if machine.holds(each) else list(_options(inputs, machine, prefix))
     parts = asdict(alone)
     return {
@@ -84,21 +86,22 @@ def plan(inputs: Inputs, machine: Machine, prefix: str = "") -> dict[str, Any]:
         "parts": parts,
         "ranks": machine.ranks,
         "nodes": machine.nodes,
-        "rank_memory_gb": each.peak_gb,
-        "host_memory_gb": estimate_host_gb(inputs.config, machine.dtype, machine.ranks, machine.nodes),
+        **figures,
         "disk_gb": disk_needed(inputs),
         "settings_to_fit": [] if machine.holds(each) else options[0]["settings"] if options else None,
         "options": options,
     }
 
 
-def does_not_fit(estimate: dict[str, Any]) -> list[Finding]:
+def does_not_fit(estimate: dict[str, Any], what: str = "This run") -> list[Finding]:
     """One finding, or none."""
     if (settings := estimate["settings_to_fit"]) == []:
         return []
     advice = f"Add {' '.join(settings)}" if settings else "It takes more GPUs or a smaller model."
+    if settings and estimate["options"][0]["gathers_every_token"]:
+        advice = f"It can fit with slow sampling, which gathers every layer for every token. {advice}"
     message = (
-        f"This run does not fit: its largest step needs about {estimate['rank_memory_gb']:.1f} GB in each "
+        f"{what} does not fit: its largest step needs about {estimate['rank_memory_gb']:.1f} GB in each "
         f"process, and {_USABLE_SHARE:.0%} of {estimate['device_memory_gb']:.0f} GB can be used. {advice}"
     )
     return [Finding("does_not_fit", 0, message)]
@@ -108,6 +111,8 @@ def warn_unless_it_fits(inputs: Inputs, engine: Engine, note: Callable[[str], No
     """The estimate is of the worst step, which a run may never meet, so it is not refused."""
     machine = Machine.of(engine, engine.ranks.size)
     note_an_unsharded_critic(inputs.config, machine, note)
+    if not find_launch():
+        inputs = _without_zero(inputs)
     if _generous_gb(inputs, machine) > machine.device_gb:
         for finding in does_not_fit(plan(inputs, machine)):
             note(finding.message)
@@ -122,12 +127,39 @@ def note_an_unsharded_critic(config: Config, machine: Machine, note: Callable[[s
         )
 
 
-def _estimate(
-    inputs: Inputs, machine: Machine, settings: list[str] | None = None, ranks: int = 0
-) -> MemoryEstimate:
-    config = with_overrides(inputs.config.model_dump(), settings) if settings else inputs.config
+def _with(inputs: Inputs, settings: list[str]) -> Inputs:
+    return (
+        inputs._replace(config=with_overrides(inputs.config.model_dump(), settings)) if settings else inputs
+    )
+
+
+def _without_zero(inputs: Inputs) -> Inputs:
+    """As one process runs it with no launcher."""
+    learners = inputs.config.learners.items()
+    return _with(inputs, [f"{name}.zero_stage=0" for name, own in learners if own.zero_stage])
+
+
+def _estimate(inputs: Inputs, machine: Machine, ranks: int = 0) -> MemoryEstimate:
     longest = inputs.prompts.longest
-    return estimate_memory(config, machine.dtype, machine.device_type, ranks or machine.ranks, longest)
+    return estimate_memory(inputs.config, machine.dtype, machine.device_type, ranks or machine.ranks, longest)
+
+
+def _needs(inputs: Inputs, machine: Machine, settings: list[str]) -> tuple[MemoryEstimate, dict[str, Any]]:
+    """On each rank with these settings, and the figures by which one way to train is set against another."""
+    inputs = _with(inputs, settings)
+    config, estimate = inputs.config, _estimate(inputs, machine)
+    samples_shards = config.task == "rl" and config.actor.zero_stage == 3 and machine.ranks > 1
+    gathers_once = config.train.gather_for_rollout
+    if samples_shards and gathers_once is None:  # the engine then decides by what is free
+        whole_gb = learners_of(config)[0][0].frozen_bytes(machine.dtype.itemsize) / GB
+        gathers_once = 2 * whole_gb < machine.device_gb - estimate.weights_gb - estimate.optimizer_gb
+        if gathers_once:
+            estimate = _estimate(_with(inputs, ["train.gather_for_rollout=true"]), machine)
+    return estimate, {
+        "rank_memory_gb": estimate.peak_gb,
+        "host_memory_gb": estimate_host_gb(config, machine.dtype, machine.ranks, machine.nodes),
+        "gathers_every_token": samples_shards and not gathers_once and config.generation.engine == "builtin",
+    }
 
 
 def _options(inputs: Inputs, machine: Machine, prefix: str) -> Iterator[dict[str, Any]]:
@@ -143,8 +175,9 @@ def _options(inputs: Inputs, machine: Machine, prefix: str) -> Iterator[dict[str
         may_shard = machine.ranks > 1 and not is_quantized and quantize not in way
         for savings in accumulate(filter(None, _savings(inputs, machine, may_shard)), initial=way):
             settings = list({setting.partition("=")[0]: setting for setting in savings}.values())
-            if settings and machine.holds(estimate := _estimate(inputs, machine, settings)):
-                yield {"settings": [prefix + each for each in settings], "rank_memory_gb": estimate.peak_gb}
+            estimate, figures = _needs(inputs, machine, settings)
+            if machine.holds(estimate):
+                yield {"settings": [prefix + each for each in settings], **figures}
                 break
 
 
@@ -160,6 +193,8 @@ def _savings(inputs: Inputs, machine: Machine, may_shard: bool) -> Iterator[list
         yield [f"{name}.zero_stage=3" for name, own in learners if own.zero_stage < 3]
         if machine.device_type != "cpu":
             yield [f"{name}.offload_optimizer=true" for name, own in learners if not own.offload_optimizer]
+        if config.task == "rl":
+            yield ["train.gather_for_rollout=false"]
 
 
 def _micro_batch_tokens(config: Config, machine: Machine) -> int:
@@ -171,7 +206,7 @@ def _generous_gb(inputs: Inputs, machine: Machine) -> float:
     config = inputs.config
     named = [own.model for own in config.learners.values()]
     if config.task == "rl":
-        named += [config.reference.model, *(source.model for source in config.reward.sources)]
+        named += [config.reference.model, *(each.model for own in rewards_of(config) for each in own.sources)]
     length = longest_example(config, inputs.prompts.longest)
     in_a_pass = _micro_batch_tokens(config, machine) + length
     cached = length * math.ceil(max(config.train.batch_size, 256) / machine.ranks)

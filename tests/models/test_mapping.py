@@ -3,8 +3,10 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from rlhf.models.actor import load_language_model
+from rlhf.models.classifier import start_classifier
 from rlhf.models.loading import LoadOptions
 from tests.helpers import tiny_model
 
@@ -32,3 +34,16 @@ def test_a_weight_in_fp32_among_them_is_not_rounded(world, tmp_path):
     weights = load_file(tmp_path / "model.safetensors") | {"model.norm.weight": torch.full((32,), 1.001)}
     save_file({name: weight.clone() for name, weight in weights.items()}, tmp_path / "model.safetensors")
     assert_as_if_loaded_in_fp32(load_language_model(str(tmp_path), MAPPED), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("llama", AutoModelForCausalLM), ("bert", AutoModelForMaskedLM)]
+)
+def test_a_reward_models_start_stays_mapped_and_gets_the_head_that_one_process_draws(
+    world, tmp_path, family, kind
+):
+    tiny_model(world, tmp_path, family, kind).bfloat16().save_pretrained(tmp_path)
+    mapped, plain = (start_classifier(str(tmp_path), options, seed=1) for options in (MAPPED, LoadOptions()))
+    assert mapped.transformer.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert mapped.fingerprint == plain.fingerprint
+    assert all(a.float().equal(b) for a, b in zip(mapped.parameters(), plain.parameters(), strict=True))

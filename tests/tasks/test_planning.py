@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 
 import rlhf
 from rlhf.cli.commands import app
+from rlhf.models import files
 from rlhf.models.memory import estimate_host_gb
 from rlhf.tasks.planning import Machine
 from tests.helpers import ROOT, configure, function
-from tests.stages.helpers import Listener, run_stage, write_pairs
+from tests.stages.helpers import Listener, run_stage, stage_config, write_pairs
 
 QWEN_7B = {
     "vocab_size": 152064,
@@ -74,7 +75,45 @@ def test_a_run_that_does_not_fit_gets_the_settings_that_do_and_the_cheapest_firs
     ways = [("actor.lora_rank=16" in each, "actor.quantize=nf4" in each) for each in options]
     assert ways == [(False, False), (True, False), (True, True)]
     assert options[0] == checked["estimate"]["settings_to_fit"]
-    assert [planned(*given, *each)[0] for each in options] == [0, 0, 0]
+    for option in checked["estimate"]["options"]:
+        status, output, _ = planned(*given, *option.pop("settings"), "--json")
+        assert status == 0 and option.items() <= json.loads(output)["estimate"].items()
+
+
+def test_zero_3_is_planned_with_its_gathered_copy_or_called_slow(stand_ins, shallow):
+    def on(machine, *overrides):
+        settings = *stand_ins, shallow, "actor.zero_stage=3", "train.batch_size=16", *overrides
+        return json.loads(planned("grpo-7b-8gpu.yaml", machine, *settings, "--json")[1])
+
+    roomy = on("8x80GB")
+    assert roomy == on("8x80GB", "train.gather_for_rollout=true")
+    assert not roomy["estimate"]["gathers_every_token"]
+    tight = on("8x24GB")
+    option = tight["estimate"]["options"][0]
+    assert option["gathers_every_token"] and "slow sampling" in tight["findings"][0]["message"]
+    assert option["host_memory_gb"] == pytest.approx(tight["estimate"]["host_memory_gb"] + 16 * 7.6, rel=0.01)
+
+
+def test_a_second_opinion_and_offload_on_one_gpu_are_counted(world, tmp_path, shallow):
+    def estimate(*overrides):
+        config = configure(world, tmp_path, shallow, function("kind_words"), "algorithm=grpo", *overrides)
+        return rlhf.check(config, on="999GB")["estimate"]
+
+    plain, second = estimate(), estimate(shallow.replace("actor.", "eval.reward."), "eval.answers=1")
+    assert second["rank_memory_gb"] - plain["rank_memory_gb"] == pytest.approx(2 * 7.05, rel=0.01)
+    offloaded = estimate("actor.zero_stage=2", "actor.offload_optimizer=true")
+    assert offloaded["rank_memory_gb"] < 80 < offloaded["memory_gb"] == plain["memory_gb"]
+    assert offloaded["host_memory_gb"] - plain["host_memory_gb"] == pytest.approx(16 * 7.6, rel=0.01)
+
+
+def test_planning_downloads_no_weights(world, tmp_path, monkeypatch):
+    asked, read_config, load_tokenizer = [], files.read_config, files.load_tokenizer
+    monkeypatch.setattr(files, "_download", lambda _, name: asked.append(name))
+    monkeypatch.setattr(files, "read_config", lambda _: read_config(str(world / "actor")))
+    monkeypatch.setattr(files, "load_tokenizer", lambda *_: load_tokenizer(str(world / "actor")))
+    on_the_hub = "actor.model=someone/actor", "reward.model=someone/reward"
+    rlhf.check(configure(world, tmp_path, *on_the_hub, "actor.lora_rank=2", "actor.quantize=nf4"), on="24GB")
+    assert asked and not {"model.safetensors", "pytorch_model.bin"} & set(asked)
 
 
 def test_weights_in_4_bits_are_counted_once_however_they_come_to_be_so(world, tmp_path, shallow):
@@ -108,6 +147,11 @@ def test_a_node_needs_host_memory_for_one_copy_and_what_is_offloaded(
     assert needed == pytest.approx(2 * ranks / nodes + 7.6 * bytes_a_weight, rel=0.01)
 
 
+def test_a_reward_model_in_training_is_loaded_once_a_node(tmp_path, shallow):
+    config = stage_config("reward", shallow.partition("=")[2], "pairs.jsonl", tmp_path, "reward.zero_stage=3")
+    assert estimate_host_gb(config, torch.bfloat16, 8, 1) == pytest.approx(2 * 8 + 2 * 7.05, rel=0.01)
+
+
 def test_a_critic_that_is_left_unsharded_is_named_and_counted(stand_ins, shallow):
     given = "grpo-7b-8gpu.yaml", "8x80GB", *stand_ins, shallow, "algorithm=ppo", "actor.zero_stage=3"
     status, output, notes = planned(*given, "--json")
@@ -127,6 +171,11 @@ def test_each_stage_of_a_pipeline_is_planned_with_settings_of_its_own(world, tmp
     fixes = {stage: own["estimate"]["settings_to_fit"] for stage, own in checked["stages"].items()}
     assert "pipeline.sft.actor.lora_rank=16" in fixes["sft"] and fixes["reward"] == []
     assert len(checked["findings"]) == 2 and checked["estimate"]["rank_memory_gb"] > 16 * 7.6
+    assert [found["message"].split()[1] for found in checked["findings"]] == ["sft", "rl"]
+    for key, combined in (("host_memory_gb", max), ("disk_gb", sum)):
+        assert checked["estimate"][key] == combined(
+            own["estimate"][key] for own in checked["stages"].values()
+        )
     assert not rlhf.check({}, overrides=[*given, *fixes["sft"], *fixes["rl"]], on="24GB")["findings"]
 
 

@@ -34,7 +34,7 @@ def preview(config: Config, note: Callable[[str], None]) -> dict[str, Any]:
 
 
 def plan_stages(config: Config, on: str, note: Callable[[str], None]) -> dict[str, Any]:
-    """For the machine that `on` names. The `estimate` at the top is that of the stage that needs most."""
+    """For the machine that `on` names. The `estimate` at the top is what all the stages need of it."""
     stages: dict[Stage, dict[str, Any]] = {}
     findings: list[dict[str, Any]] = []
     for stage, own in _stages(config).items():
@@ -47,9 +47,13 @@ def plan_stages(config: Config, on: str, note: Callable[[str], None]) -> dict[st
         prefix = f"pipeline.{stage}." if config.task == "pipeline" else ""
         estimate = plan(inputs, Machine.named(on, own), prefix)
         stages[stage] = _sizes(own, inputs.prompts) | {"estimate": estimate}
-        findings += map(asdict, does_not_fit(estimate))
-    largest = max((own["estimate"] for own in stages.values()), key=lambda each: each["rank_memory_gb"])
-    return {"task": config.task, "stages": stages, "estimate": largest, "findings": findings}
+        findings += map(asdict, does_not_fit(estimate, f"The {stage} stage" if prefix else "This run"))
+    estimates = [own["estimate"] for own in stages.values()]
+    overall = max(estimates, key=lambda each: each["rank_memory_gb"]) | {
+        "host_memory_gb": max(each["host_memory_gb"] for each in estimates),
+        "disk_gb": sum(each["disk_gb"] for each in estimates),  # each stage's folder stays
+    }
+    return {"task": config.task, "stages": stages, "estimate": overall, "findings": findings}
 
 
 def _stages(config: Config) -> dict[Stage, Config]:
