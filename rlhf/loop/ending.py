@@ -81,22 +81,29 @@ def _export(supervisor: Supervisor, chosen: Admitted, went_back: bool) -> tuple[
     recorder.decisions(supervisor.weigh_second_opinion(evaluation))
     has_fallen = supervisor.monitor.has_warned("reward_overoptimized", "reward_collapse")
     prefers_best = guarded and (went_back or has_fallen or supervisor.state.is_holding_back)
+    better = None
     # With a second opinion there is no actor_best/: its peak matters only once it has fallen.
     if evaluation and (prefers_best or not supervisor.config.eval.reward):
         best = snapshots.admitted_best(supervisor.score(evaluation), supervisor.progress.step)
         if best and prefers_best:
             chosen, evaluation = best, supervisor.evaluate(best.verdict)
-        elif best:
-            task.export(lead, recorder.path / f"{lead}_best")
-    if "ema" in task.learners[lead].fields:
-        _export_average(supervisor)
+        else:
+            better = best
     if snapshots.present is not chosen.snapshot:
         snapshots.place(chosen.snapshot)
+    # The run's own export comes first, so that it is there if another runs out of memory or disk.
     for name, learner in task.learners.items():
         if guarded and learner.broken_weight():
             recorder.observer.note(f"{name}/ is left out: its weights are not finite.")
         else:
             task.export(name, recorder.path / name)
+    if better:
+        snapshots.place(better.snapshot)
+        task.export(lead, recorder.path / f"{lead}_best")
+    if "ema" in task.learners[lead].fields:
+        _export_average(supervisor)
+    if snapshots.present is not chosen.snapshot:
+        snapshots.place(chosen.snapshot)
     return chosen, evaluation
 
 

@@ -10,14 +10,22 @@ from rlhf.config.sharing import shareable
 from rlhf.reports.outcome import Figures, before_and_after, gain_statement, habits_table, readings
 from rlhf.reports.terminal import printable
 
-_OF_THE_MACHINE = ("output_dir", "log", "checkpoint")
+_OF_THE_MACHINE = ("output_dir", "log", "checkpoint", "vllm")
 _LOCATIONS = ("model", "function", "path", "held_out_path")
 _STOPPED = "A guard stopped the run for that. These weights are from before: the last that it admitted."
 _JUDGED = "The judge reads the form of the answers against the starting model's. It does not check that they"
 _FINE_TUNED = "That verdict is by the loss. Nothing has read the answers, or checked that they"
+_ADAPTER_IN_4_BITS = (
+    "It was trained and judged on a base in 4 bits, and is that model only on such a base (bitsandbytes' "
+    "NF4, unless the base is stored in 4 bits): on the 16-bit base it is another, which was not judged."
+)
+_MODEL_IN_4_BITS = (
+    "It was trained on weights in 4 bits, so quantising it again with other tools erases the training: use "
+    "it as it is, and keep its `qlora/` folder for further training."
+)
 
 
-def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> str:
+def model_card(name: str, settings: dict[str, Any], export: dict[str, Any], in_4_bits: bool) -> str:
     base = settings["actor"]["model"]
     heading = {
         "library_name": "peft" if export["adapter"] else "transformers",
@@ -26,12 +34,14 @@ def model_card(name: str, settings: dict[str, Any], export: dict[str, Any]) -> s
     if not PurePath(base).is_absolute():
         heading["base_model"] = base.partition("@")[0]
     kept = {key: value for key, value in shareable(settings).items() if key not in _OF_THE_MACHINE}
+    kept.get("generation", {}).pop("url", None)
     what = "The LoRA adapter for the" if export["adapter"] else "The"
     rounded = " They were judged before being rounded to that type." * (export["dtype"] != "fp32")
     parts = [
         f"---\n{yaml.safe_dump(heading | {'tags': ['guarded-rlhf']}, sort_keys=False)}---",
         f"# {_as_title(name)}",
         f"{what} {export['weights']} of a run of guarded-rlhf, in {export['dtype']}.{rounded}",
+        *[_ADAPTER_IN_4_BITS if export["adapter"] else _MODEL_IN_4_BITS] * in_4_bits,
         "## Verdict",
         *_verdict(export),
         f"{_FINE_TUNED if settings.get('task') == 'sft' else _JUDGED} are true or safe.",

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import logging
+import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -17,15 +19,22 @@ from transformers.dynamic_module_utils import custom_object_save
 from rlhf.core.errors import InputError
 from rlhf.engine.base import WEIGHT, Learner
 from rlhf.engine.ranks import Ranks
+from rlhf.models.four_bit import four_bit_layers
 from rlhf.models.lora import ADAPTER_FILE, has_adapters, is_merged, save_adapters, saved_name
 from rlhf.models.value import HEAD_FILE
 from rlhf.rollout.content import Vocabulary
 from rlhf.runs.merging import MergedWeights
 from rlhf.runs.stacking import CannotStack, stack_on
-from rlhf.runs.storage import draft_of, replacing_folder, writing
+from rlhf.runs.storage import draft_of, replace_file, replacing_folder, writing
 from rlhf.runs.tensor_files import OpenSink, TensorFiles
 
 _ADAPTER_FOLDER, _BARE_ADAPTER = "adapter", "lora_weights.safetensors"
+NO_ADAPTER_FILE = "no_adapter.txt"
+"""In the folder of a LoRA run that can have no adapter/. It says why."""
+_NOT_A_PLAIN_MODEL = (
+    "An adapter needs a run with LoRA on a plain text model: not on a part of a multimodal model, or on a "
+    "model with code of its own. Export the whole model."
+)
 
 
 def export(
@@ -61,9 +70,11 @@ def can_export_adapter(model: Learner) -> bool:
 def export_adapter(model: Learner, vocabulary: Vocabulary, folder: Path, ranks: Ranks) -> None:
     """A PEFT folder that names the model it adapts. Collective."""
     if not can_export_adapter(model):
-        raise InputError(
-            "An adapter needs a run with LoRA on a plain text model: not on a part of a multimodal "
-            "model, or on a model with code of its own. Export the whole model."
+        raise InputError(_NOT_A_PLAIN_MODEL)
+    if model.module.starts_from_adapter and four_bit_layers(model.module):
+        raise CannotStack(
+            f"The run merged the adapter '{model.module.adapter_base}' into its base and then quantised "
+            "that, so no adapter for that base gives the trained model. Export the whole model."
         )
     module, tensors = model.module, _on_main(model, model.shapes, ranks)
 
@@ -95,10 +106,16 @@ def write_bare_adapter(actor: Learner, folder: Path, ranks: Ranks) -> None:
 
 def store_actors_adapter(actor: Learner, vocabulary: Vocabulary, run: Path, ranks: Ranks) -> None:
     """If it has one. Unless adapter/ holds just these tensors, they are kept for `rlhf eval`. Collective."""
-    if can_export_adapter(actor):
-        with suppress(CannotStack):
+    if not has_adapters(actor.module):
+        return
+    obstacle = None if can_export_adapter(actor) else _NOT_A_PLAIN_MODEL
+    if not obstacle:
+        try:
             export_adapter(actor, vocabulary, run / _ADAPTER_FOLDER, ranks)
-    if has_adapters(actor.module) and (actor.module.starts_from_adapter or not can_export_adapter(actor)):
+        except CannotStack as error:
+            obstacle = str(error)
+    ranks.on_main(partial(_record_obstacle, run, obstacle))
+    if obstacle or actor.module.starts_from_adapter:
         tensors = {saved_name(name): each for name, each in _on_main(actor, actor.shapes, ranks).items()}
         ranks.on_main(partial(_replace_tensors, run / _BARE_ADAPTER, tensors))
 
@@ -106,6 +123,16 @@ def store_actors_adapter(actor: Learner, vocabulary: Vocabulary, run: Path, rank
 def stored_adapter(run: Path) -> Path | None:
     """The tensors that the run's actor/ has merged, under their `saved_name`."""
     return next(filter(Path.is_file, (run / _BARE_ADAPTER, run / _ADAPTER_FOLDER / ADAPTER_FILE)), None)
+
+
+def _record_obstacle(run: Path, obstacle: str | None) -> None:
+    """What an earlier ending of the run has left is no longer true."""
+    if obstacle:
+        shutil.rmtree(run / _ADAPTER_FOLDER, ignore_errors=True)
+        replace_file(run / NO_ADAPTER_FILE, obstacle + "\n")
+        logging.getLogger("rlhf").warning("adapter/ is left out. %s", obstacle)
+    else:
+        (run / NO_ADAPTER_FILE).unlink(missing_ok=True)
 
 
 def _replace_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

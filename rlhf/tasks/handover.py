@@ -19,12 +19,14 @@ from rlhf.guards.limits import Verdict
 from rlhf.judge.judge import Judge
 from rlhf.loop.observer import Observer
 from rlhf.models import files
+from rlhf.models.four_bit import four_bit_layers
+from rlhf.models.quantization import LOW_RANK_FILE
 from rlhf.reports.card import model_card
 from rlhf.reports.diagnose import diagnose
 from rlhf.reports.outcome import weights_of_step
 from rlhf.reports.verdict import verdict_of
 from rlhf.rollout.content import Vocabulary
-from rlhf.runs.export import export, export_adapter
+from rlhf.runs.export import NO_ADAPTER_FILE, export, export_adapter
 from rlhf.runs.storage import draft_of, filling_folder, is_empty
 from rlhf.runs.tensor_files import CHUNK_ELEMENTS, TensorFiles
 from rlhf.tasks.rl import origin
@@ -54,7 +56,9 @@ def hand_over(
             if not outcome["findings"] and run.result.get("exported") == weights_of_step(run.shown_step):
                 outcome = _outcome_of_run(run)  # which has measured these very weights, by the reward too
             (export_adapter if adapter else export)(actor, vocabulary, draft, Ranks())
+            in_4_bits = bool(four_bit_layers(actor.module))
         else:
+            in_4_bits = (run.path / "actor" / LOW_RANK_FILE).is_file()
             outcome = _copy_export(run, draft, adapter)
             if adapter:
                 _name_base(draft, config.actor.model if "actor.model" in changes else run.starting_model)
@@ -62,7 +66,8 @@ def hand_over(
             _convert(draft, DTYPES[dtype])
         outcome = {"weights": weights_of_step(run.shown_step), "run_findings": []} | outcome
         outcome |= {"path": str(folder), "step": run.shown_step, "adapter": adapter, "dtype": dtype}
-        (draft / "README.md").write_text(model_card(folder.name, run.settings, outcome), encoding="utf-8")
+        card = model_card(folder.name, run.settings, outcome, in_4_bits)
+        (draft / "README.md").write_text(card, encoding="utf-8")
     return outcome
 
 
@@ -70,6 +75,8 @@ def _copy_export(run: StoredRun, draft: Path, adapter: bool) -> dict[str, Any]:
     source = run.path / ("adapter" if adapter else "actor")
     if run.result.get("exported_step") is None:
         raise InputError(f"{run.path} has not ended, so actor/ has no verdict. Give --step, or let it end.")
+    if adapter and (obstacle := run.path / NO_ADAPTER_FILE).is_file():
+        raise InputError(f"{run.path} has no adapter/. {obstacle.read_text().strip()}")
     if not source.is_dir():
         raise InputError(
             f"{run.path} has stored no adapter/. Export the whole model; or, if the run is of an earlier "

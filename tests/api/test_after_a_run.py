@@ -8,7 +8,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
+from rlhf.config import dump_config, with_overrides
 from rlhf.config.sharing import shareable
+from rlhf.config.yaml_file import read_settings
 from tests.cli.test_cli import invoke
 from tests.helpers import configure, function, weight_gap
 from tests.report.test_output import MARKUP, Page
@@ -62,6 +64,9 @@ def test_another_dtype_and_a_card_with_the_verdict_and_no_secret(runs, tmp_path)
     config = (run / "config.yaml").read_text()
     second = "  reward: {url: 'https://me:hunter2@example.com/hunter2/score?key=hunter2'}"
     (run / "config.yaml").write_text(config.replace("  reward: null", second, 1))
+    served = ("generation.engine=vllm", "generation.url=http://hunter2:8000", "vllm.command=/hunter2/vllm")
+    settings = read_settings(run / "config.yaml")
+    (run / "config.yaml").write_text(dump_config(with_overrides(settings, served)))
     rlhf.export(run, tmp_path / "small", dtype="bf16")
     small, exact = loaded(tmp_path / "small"), loaded(run / "actor")
     assert small.dtype == torch.bfloat16
@@ -76,6 +81,7 @@ def test_another_dtype_and_a_card_with_the_verdict_and_no_secret(runs, tmp_path)
         and re.search(r"Gain on .*answers\)", message)[0] in card
     )
     assert "https://example.com" in card and "hunter2" not in card and str(runs.parent) not in card
+    assert "4 bits" not in card
 
 
 @pytest.mark.parametrize("url", ["https://host/?to=me@home&key=hunter2", "https://me:hunter2#x@host/"])

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -112,6 +112,30 @@ def test_an_export_that_is_quantised_again_keeps_what_it_learned(world, run, tmp
     assert gap(PeftModel.from_pretrained(plain(start), second / "adapter"), plain(second / "actor")) < 1e-4
     with pytest.raises(rlhf.InputError, match="would erase it"):
         ours(second / "adapter", quantize=True)
+
+
+def test_what_descends_from_4_bits_is_not_quantised_without_its_factors(world, run, tmp_path):
+    pairs, settings = write_pairs(tmp_path / "pairs.jsonl"), ("train.steps=1", "actor.lora_rank=2")
+    between = run_stage("sft", run[0] / "actor", pairs, tmp_path / "plain", *settings).output_dir
+    with pytest.raises(rlhf.InputError, match="descends from weights in 4 bits"):
+        ours(between / "actor", quantize=True)
+
+
+def test_an_adapter_that_was_merged_and_quantised_is_not_stacked_on(world, tmp_path):
+    get_peft_model(plain(world / "actor"), LoraConfig(r=2)).save_pretrained(tmp_path / "start")
+    pairs, settings = write_pairs(tmp_path / "pairs.jsonl"), (*QLORA, "train.steps=1")
+    folder = run_stage("sft", tmp_path / "start", pairs, tmp_path / "run", *settings).output_dir
+    assert not (folder / "adapter").exists()
+    with pytest.raises(rlhf.InputError, match="then quantised that"):
+        rlhf.export(folder, tmp_path / "out", adapter=True)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "caveat"), [(True, "only on such a base"), (False, "erases the training")]
+)
+def test_a_card_says_what_4_bits_mean_for_its_user(run, tmp_path, adapter, caveat):
+    rlhf.export(run[0], tmp_path, adapter=adapter)
+    assert caveat in (tmp_path / "README.md").read_text()
 
 
 def test_eval_repeats_the_runs_own_and_a_resume_needs_the_same_quantisation(world, run, tmp_path):

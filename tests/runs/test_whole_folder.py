@@ -188,7 +188,7 @@ def test_an_adapter_on_an_adapter_is_exported_as_one(world, tmp_path, kind):
     rlhf.train(configure(world, run, *BRIEF, *LORA, f"actor.model={tmp_path / 'start'}"))
     for step in (None, 2):
         if "use_dora" in kind:
-            with pytest.raises(rlhf.InputError, match="Export the whole model"):
+            with pytest.raises(rlhf.InputError, match=r"only plain LoRA.*Export the whole model"):
                 rlhf.export(run, tmp_path / "out", adapter=True, step=step)
         else:
             rlhf.export(run, tmp_path / f"out{step}", adapter=True, step=step)

@@ -297,6 +297,8 @@ def test_the_best_healthy_checkpoint_is_kept_and_exported(world, tmp_path):
         "step-000006",
     ]
     assert weight_gap(tmp_path / "actor_best", tmp_path / "actor") > 0
+    own, best = ((tmp_path / name / "config.json").stat().st_mtime_ns for name in ("actor", "actor_best"))
+    assert own <= best
 
 
 def test_a_default_length_shrinks_to_the_context_and_a_chosen_one_is_refused(world, tmp_path):
