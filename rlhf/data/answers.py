@@ -171,6 +171,8 @@ class _Columns:
                 notes.count("Left out {rows} with no prompt", row.place)
                 return None
             notes.count(f"Read only the answers of {{rows}}, since '{self.main}' is empty", row.place)
+        elif self.main == "chosen" and self._stage != "rl" and is_blank(prompt):
+            notes.count("Found no prompt in {rows}, only answers; data.column selects one", row.place)
         margin = _margin(fields.get("margin"), row.place) if self._stage == "reward" else None
         answers = Answers(sides if self._stage == "reward" else sides[:1], is_whole, margin)
         taken = [*named.keys() - {"instances"}, *["margin"] * (self._stage == "reward")]

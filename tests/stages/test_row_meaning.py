@@ -168,6 +168,8 @@ def test_an_empty_question_is_left_out_and_a_prompt_within_the_answers_is_not(re
     assert read(rows, task="reward", tokenizer=CHAT).examples == 3
     task = read([{"prompt": "", "completion": "ab"}])
     assert shown(task) == ["<s>⟦ab</s>⟧"] and "since 'prompt' is empty" in notes(task)
+    task = read([{"chosen": "Good", "rejected": "Bad"}], task="reward", tokenizer=CHAT)
+    assert "Found no prompt in 1 row" in notes(task)
 
 
 @pytest.mark.parametrize(("text", "call"), [({"loss": False}, {"loss": True}), ({}, {"weight": 0})])
