@@ -186,9 +186,10 @@ def test_no_two_draws_share_random_numbers():
     assert len({(stream, start + row) for stream, start in starts for row in range(6)}) == 9 * 6
 
 
-def test_every_suggested_key_is_real_and_documented():
-    page = (ROOT / "docs" / "algorithms.md").read_text(encoding="utf-8")
+def test_every_suggested_key_is_real_and_the_manual_suggests_the_same():
+    lines = (ROOT / "docs" / "algorithms.md").read_text(encoding="utf-8").splitlines()
+    rows = [line.split("|") for line in lines if line.startswith("| `")]
     for theirs, ours in TRL_KEYS.items():
         section, key = ours.split(".")
         assert key in Config.model_fields[section].annotation.model_fields
-        assert any(f"`{theirs}" in line and f"`{ours}" in line for line in page.splitlines()), theirs
+        assert all(f"`{ours}" in row[2] for row in rows if f"`{theirs}`" in row[1]), theirs

@@ -21,7 +21,7 @@ SETTINGS = (
     "checkpoint.every=2",
     "eval.answers=16",
 )
-LORA = ("actor.lora_rank=4", "actor.lora_alpha=6", "actor.learning_rate=3e-3", "algorithm=grpo")
+LORA = ("actor.lora_rank=4", "actor.lora_alpha=6", "actor.learning_rate=1e-2", "algorithm=grpo")
 QUESTION = "\n\nHuman: How do I fix my bike?\n\nAssistant:"
 
 

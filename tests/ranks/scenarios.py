@@ -123,7 +123,7 @@ def in_blocks(config):
     with (
         patch.dict(BLOCK_ELEMENTS, {True: 8000}),
         patch.dict(CHUNK_ELEMENTS, {True: 3000}),
-        patch("rlhf.rollout.sampler.answers_at_once", return_value=2),
+        patch("rlhf.rollout.backend.answers_at_once", return_value=2),
     ):
         return rlhf.train(config)
 
