@@ -11,54 +11,17 @@ from benchmarks.measuring import read_rows
 from benchmarks.race import measuring
 from benchmarks.race.tasks import SMOL, Row, Split, Task
 
-_WORDS = [
-    "apple",
-    "lamp",
-    "river",
-    "chair",
-    "tiger",
-    "cloud",
-    "bread",
-    "stone",
-    "horse",
-    "clock",
-    "garden",
-    "paper",
-    "window",
-    "knife",
-    "boat",
-    "milk",
-    "forest",
-    "hat",
-    "train",
-    "candle",
-    "mouse",
-    "bridge",
-    "shoe",
-    "bottle",
-    "snow",
-    "door",
-    "fish",
-    "road",
-    "cake",
-    "bird",
-    "ring",
-    "table",
-    "coat",
-    "moon",
-    "bell",
-    "wheel",
-    "lemon",
-    "drum",
-    "brush",
-    "tent",
-]
+_WORDS = (
+    "apple lamp river chair tiger cloud bread stone horse clock garden paper window knife boat milk forest "
+    "hat train candle mouse bridge shoe bottle snow door fish road cake bird ring table coat moon bell "
+    "wheel lemon drum brush tent"
+)
 _PROMPT = 'Words: {}, {}, {}. The last word is "'
 
 
 def _split() -> Split:
     random = Random(0)
-    lists = list(dict.fromkeys(tuple(random.sample(_WORDS, 3)) for _ in range(400)))
+    lists = list(dict.fromkeys(tuple(random.sample(_WORDS.split(), 3)) for _ in range(400)))
     rows = [{"prompt": _PROMPT.format(*words), "right": words[-1]} for words in lists]
     return rows[128:], rows[:128]
 
