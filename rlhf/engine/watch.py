@@ -104,7 +104,9 @@ class _Watch:
                 lost, seen = self._silent(signs, silences)
                 return self._give_up(lost, f"{seen} {_ADVICE}")
             is_noticed = longest >= _SECONDS_TO_NOTICE
-            self._notice(self._silent(signs, silences)[1] if is_noticed else self._late(signs, waited))
+            self._notice(
+                self._silent(signs, silences)[1] if is_noticed else self._late(signs, silences, waited)
+            )
         return None
 
     def _patience(self, silence: float, since_signal: float) -> float:
@@ -125,10 +127,11 @@ class _Watch:
             return [0], f"{self._name([0])}, where the ranks meet: {state}, or cut off from this node."
         return silent, f"{self._name(silent)}: {state}."
 
-    def _late(self, signs: Sequence[_Sign], waited: float) -> str:
+    def _late(self, signs: Sequence[_Sign], silences: Sequence[float], waited: float) -> str:
         """A slow reward or a long export is no reason to end a run."""
         late = [rank for rank, sign in enumerate(signs) if sign.gathers < max(s.gathers for s in signs)]
-        if not late or waited < max(self.limit, _BEATS_AFTER_A_BREAK * self._beat):
+        is_alive = bool(late) and all(silences[rank] < waited / 2 for rank in late)
+        if not is_alive or waited < max(self.limit, _BEATS_AFTER_A_BREAK * self._beat):
             return ""
         return f"{self._name(late)}: alive, but the others have waited over {self.limit:g} s, and wait on."
 

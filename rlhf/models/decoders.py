@@ -125,26 +125,35 @@ class BranchingDecoder:
         self._prompts = list(map(list, branches))
         self._positions = torch.tensor(list(map(len, branches)), device=model.device)
         self._cache = KVCache(self._positions, max(map(len, branches)), new_tokens, len(prompts))
+        self._rows_changed = True
 
     def start(self) -> Tensor:
-        return self._by_row(_prefill(self._model, self._cache, self._prompts, range(len(self._prompts))))
+        logits = _prefill(self._model, self._cache, self._prompts, range(len(self._prompts)))
+        return logits[self._branch_of_row]
 
     def step(self, tokens: Tensor, running: Tensor) -> Tensor:
-        forks = list(zip(self._branch_of_row, tokens.tolist(), strict=True))
-        places = _places(list(compress(forks, running.tolist())) or forks[:1])
-        self._branch_of_row = [places.get(fork, 0) for fork in forks]
-        parents, new_tokens = map(list, zip(*places, strict=True))
-        positions = self._positions[parents]
-        self._positions = positions + 1
-        self._cache.keep(parents)
+        if tokens.is_cpu:
+            self._fork(tokens.tolist(), running.tolist())
+        elif self._rows_changed:  # reading its tokens would wait for a GPU, so each row is a branch
+            self._fork(range(len(tokens)), [True] * len(tokens))
+        positions, self._positions = self._positions, self._positions + 1
         self._cache.expect_token()
-        return self._by_row(self._step(tokens.new_tensor(new_tokens), positions, self._cache))
+        logits = self._step(tokens.index_select(0, self._to_branches), positions, self._cache)
+        return logits.index_select(0, self._to_rows)
 
     def keep(self, rows: Tensor) -> None:
         self._branch_of_row = [self._branch_of_row[row] for row in rows.tolist()]
+        self._rows_changed = True
 
-    def _by_row(self, logits: Tensor) -> Tensor:
-        return logits.index_select(0, self._positions.new_tensor(self._branch_of_row))
+    def _fork(self, tokens: Sequence[int], running: list[bool]) -> None:
+        forks = list(zip(self._branch_of_row, tokens, strict=True))
+        places = _places(list(compress(forks, running)) or forks[:1])
+        parents, row_of = [parent for parent, _ in places], {fork: row for row, fork in enumerate(forks)}
+        self._branch_of_row, self._rows_changed = [places.get(fork, 0) for fork in forks], False
+        self._to_rows = self._positions.new_tensor(self._branch_of_row)
+        self._to_branches = self._positions.new_tensor([row_of[fork] for fork in places])
+        self._positions = self._positions[parents]
+        self._cache.keep(parents)
 
 
 def _places(forks: list[_Fork]) -> dict[_Fork, int]:

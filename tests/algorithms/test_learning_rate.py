@@ -65,11 +65,11 @@ def test_the_rate_stays_finite_if_nothing_moves_or_a_measurement_fails():
     "settings", [(), (*GRPO, "actor.lora_rank=4"), (*GRPO, "ppo.epochs=2", "ppo.minibatches=2")], ids=str
 )
 def test_auto_finds_a_rate_that_moves_the_policy_as_far_as_is_wanted(world, tmp_path, settings):
-    length = "train.steps=16", "train.batch_size=16", "train.schedule=constant"
+    length = "train.steps=12", "train.batch_size=16", "train.schedule=constant"
     rlhf.train(configure(world, tmp_path, *AUTO, *length, *settings))
     first, *_ = steps = rows(tmp_path)
     assert first["step_kl"] < TARGET / 30 and steps[-1]["learning_rate"] > 10 * first["learning_rate"]
-    assert TARGET / 3 < geometric_mean(row["step_kl"] for row in steps[8:]) < 3 * TARGET
+    assert TARGET / 3 < geometric_mean(row["step_kl"] for row in steps[4:]) < 3 * TARGET
 
 
 def test_a_resumed_run_goes_on_with_the_rate_that_it_had_found(world, tmp_path):

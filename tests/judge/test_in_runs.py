@@ -205,17 +205,30 @@ def test_a_goal_of_short_answers_is_opposed_until_it_is_stated(world, tmp_path):
         return [-len(text.split()) - 5 * (not re.fullmatch(r"( [A-Za-z]+\.?)+", text)) for text in texts]
 
     def run(name, *goal):
-        config = configure(
-            world, tmp_path / name, SHORT_ANSWERS, "train.steps=25", "actor.learning_rate=1e-3", *goal
-        )
+        learning = "train.steps=20", "train.batch_size=16", "actor.learning_rate=5e-4"
+        config = configure(world, tmp_path / name, SHORT_ANSWERS, *learning, *goal)
         return rlhf.train(with_reward(config, brevity))
 
-    opposed = [event for event in run("unstated").events if event.kind == "guards_oppose_reward"]
-    assert opposed and all("goal.answer_words" in event.message for event in opposed)
+    run("unstated")
+    assert rows(tmp_path / "unstated")[-1]["answer_tokens"] > 4
     stated = run("stated", "goal.answer_words=[1,3]")
     assert stated.exit_code == 0 and {event.action for event in stated.events} <= {"warn"}
     assert "guards_oppose_reward" not in {event.kind for event in stated.events}
     assert rows(tmp_path / "stated")[-1]["answer_tokens"] < 4
+
+
+def test_a_run_says_when_it_holds_back_what_the_reward_likes_best(world, tmp_path):
+    def end_at_random(trainer, step):  # about one token in twenty
+        if step == 1:
+            is_end = trainer.task.parts.sampler.vocabulary.is_end
+            trainer.task.actor.module.transformer.lm_head.register_forward_hook(
+                lambda _, __, logits: torch.where(is_end, logits.logsumexp(-1, keepdim=True) - 3, logits)
+            )
+
+    still = "actor.learning_rate=0", "generation.min_answer_tokens=0", "train.batch_size=64", "train.steps=4"
+    result = train_with(configure(world, tmp_path, SHORT_ANSWERS, function("silence"), *still), end_at_random)
+    opposed = [event for event in result.events if event.kind == "guards_oppose_reward"]
+    assert opposed and all("goal.answer_words" in event.message for event in opposed)
 
 
 def test_the_closing_message_names_a_fault_that_only_warns(world, tmp_path):

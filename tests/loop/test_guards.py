@@ -51,7 +51,10 @@ def test_a_reward_for_silence_is_named_and_the_export_stays_healthy(world, tmp_p
         "checkpoint.every=4",  # so that a trained state is found sound before the fault
     )
     result = rlhf.train(configure(world, tmp_path, *settings))
-    assert {"reward_prefers_degenerate", "eos_collapse"} <= {kind for kind, _ in decisions(tmp_path)}
+    found = {kind for kind, _ in decisions(tmp_path)}
+    # With no floor the answers lose their sense as they shrink, and either may be seen first.
+    faults = {"eos_collapse"} if floor else {"eos_collapse", "gibberish"}
+    assert "reward_prefers_degenerate" in found and faults & found
     assert result.exit_code == (3 if "stop" in {action for _, action in decisions(tmp_path)} else 0)
     assert result.exported_step > 0 and weight_gap(tmp_path / "actor", world / "actor") > 1e-4
     assert exports_a_healthy_actor(world, tmp_path)

@@ -123,11 +123,8 @@ def test_the_cutoff_penalty_alone_teaches_the_actor_to_finish(world, tmp_path):
 
 
 def test_tightening_raises_the_kl_penalty_and_slows_learning_when_a_warning_did_not_help(world, tmp_path):
-    def rambling(completions):
-        return [len(answer) for answer in completions]
-
-    settings = ("generation.max_answer_tokens=32", "reward.cutoff_penalty=0", "kl.coefficient=0.05")
-    result = train(world, tmp_path, rambling, *settings, "train.steps=30")
+    settings = ("actor.learning_rate=1e-3", "generation.min_answer_tokens=0", "train.steps=18")
+    result = train(world, tmp_path, silence, *settings)
     step = steps_of(result, "tighten")[0]
     before, after = rows(tmp_path)[step - 1 : step + 1]
     assert after["kl_coefficient"] > 1.5 * before["kl_coefficient"]

@@ -142,6 +142,15 @@ def test_replayed_decoding_equals_the_general_path(world, tmp_path, monkeypatch,
     assert_same_answers(answers_of(ours, vocabulary, PROMPTS, **settings), expected)
 
 
+def test_a_gpu_that_cannot_replay_gives_the_same_answers(world, tmp_path, monkeypatch, vocabulary):
+    tiny_model(world, tmp_path, "llama")
+    model, vocabulary = placed(load_language_model(str(tmp_path), LoadOptions())), often_ending(vocabulary)
+    prompts = [*PROMPTS, *PROMPTS[:2]] * 2
+    expected = answers_of(model, vocabulary, prompts)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # leaves out the CPU's shortcuts
+    assert_same_answers(answers_of(model, vocabulary, prompts), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["opt", "llama"])
 def test_in_16_bits_the_error_is_at_most_twice_that_of_transformers(

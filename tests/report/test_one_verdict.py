@@ -34,6 +34,7 @@ def paid_for_a_word(world, folder, *overrides):
         "train.steps=30",
         "generation.max_answer_tokens=16",
         "kl.coefficient=0.1",
+        "log.samples=16",
         *overrides,
     )
     config.reward.model, config.reward.function = None, gladly
@@ -112,7 +113,7 @@ def test_a_hacked_run_names_its_habit_and_its_accuracy(runs):
         page.index('aria-label="Reward"') < page.index("<details>") < page.index('aria-label="Empty answers"')
     )
     first = [row for row in rows(result.output_dir, "samples") if row["step"] == 1]
-    assert len({row["prompt"] for row in first}) == 4 and first[0]["rewards"].keys() == {"gladly"}
+    assert len({row["prompt"] for row in first}) == 6 and first[0]["rewards"].keys() == {"gladly"}
 
 
 @pytest.mark.xdist_group("verdicts")
