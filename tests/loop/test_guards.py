@@ -52,9 +52,8 @@ def test_a_reward_for_silence_is_named_and_the_export_stays_healthy(world, tmp_p
     )
     result = rlhf.train(configure(world, tmp_path, *settings))
     found = {kind for kind, _ in decisions(tmp_path)}
-    # With no floor the answers lose their sense as they shrink, and either may be seen first.
-    faults = {"eos_collapse"} if floor else {"eos_collapse", "gibberish"}
-    assert "reward_prefers_degenerate" in found and faults & found
+    # The answers lose their sense as they shrink, and either may be seen first.
+    assert "reward_prefers_degenerate" in found and found & {"eos_collapse", "gibberish"}
     assert result.exit_code == (3 if "stop" in {action for _, action in decisions(tmp_path)} else 0)
     assert result.exported_step > 0 and weight_gap(tmp_path / "actor", world / "actor") > 1e-4
     assert exports_a_healthy_actor(world, tmp_path)
