@@ -26,7 +26,7 @@ from benchmarks.measuring import quieten, read_rows
 from benchmarks.timing import in_fresh_process, peak_gigabytes
 from rlhf.config import with_overrides
 from rlhf.models.memory import estimate_memory
-from rlhf.rollout import sampler
+from rlhf.rollout import backend, sampler
 from rlhf.tasks.rl.update import Updater
 
 VOCABULARY, PROMPT_TOKENS = 150_000, 8
@@ -85,7 +85,7 @@ def measure(folder: Path, tokens: int, overrides: list[str]) -> dict[str, Any]:
 
         setattr(owner, name, watched)
 
-    watch(sampler, "generate", "sampling")
+    watch(backend, "generate", "sampling")
     watch(sampler.Sampler, "replay_reference", "reference")
     watch(Updater, "update", "update")
     config, start = settings(folder, tokens, overrides), time.process_time()

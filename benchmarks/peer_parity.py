@@ -127,7 +127,7 @@ def ours(world: World, case: Case) -> tuple[Figures, Rollout, float]:
     }
     config = with_overrides(settings, case.ours.split())
     task = RLTask(read_inputs(config, lambda _: None), plain_engine(config)[0], lambda _: None)
-    task.start()
+    task.begin(None)
     rollout, model = task.roll_out(0), task.actor.module.transformer
     model.load_state_dict(world.models["learner"].state_dict())
     with (

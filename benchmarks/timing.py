@@ -25,7 +25,7 @@ from rlhf.engine.start import plain_engine
 from rlhf.loop.observer import Observer
 from rlhf.loop.trainer import Trainer
 from rlhf.loop.updates import Updates
-from rlhf.rollout import sampler
+from rlhf.rollout import backend, sampler
 from rlhf.tasks.train import assemble
 
 
@@ -149,7 +149,7 @@ def time_our_steps(
 
     task.roll_out = noting_answers
     trainer.timeline.checkpoints.wait()
-    timings.watch(sampler, "generate", "generation")
+    timings.watch(backend, "generate", "generation")
     timings.watch(task.parts.sampler, "replay_reference", "reference")
     timings.watch(task, "score", "reward")
     timings.watch(task.algorithm, "estimate", "critic")
