@@ -1,8 +1,8 @@
 """The speed benchmarks reach into the trainer by name, so a renamed part must fail here first."""
 
 from benchmarks.timing import time_our_steps
+from rlhf.loop.updates import Updates
 from rlhf.rollout import backend
-from rlhf.tasks.rl.update import Updates
 from rlhf.toy.world import settings
 from tests.helpers import SHORT
 
