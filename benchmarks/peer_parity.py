@@ -120,7 +120,7 @@ def ours(world: World, case: Case) -> tuple[Figures, Rollout, float]:
             "stop_tokens": world.stop_tokens,
         },
         "train": {"batch_size": ANSWERS, "micro_batch_tokens": 40},
-        "group": {"size": GROUP},
+        "group": {"size": GROUP, "flat_share": 1},
         "kl": {"coefficient": 0},
         "guards": {"probe_answers": 2},
         "eval": {"answers": 0},

@@ -40,6 +40,11 @@ _TYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "
 _TRIAL_ANSWERS, _TRIAL_TOKENS, _TRIAL_TEMPERATURE = 4, 6, 2.0
 """Far from the model's own distribution, so that log-probabilities from before the temperature stand out."""
 
+_STALE_HEAD = (
+    "vLLM's build for CPUs does not reload an output head that is tied to the embeddings. The loss corrects "
+    "for that until the gap passes vllm.tolerance. For a long run on such a server, use LoRA."
+)
+
 
 def backend_for(
     config: Config,
@@ -96,6 +101,9 @@ def _serving(
         backend.attempt(actor, _trial(config, sampler, prompts.train[0]))
         how = "as an adapter" if needs.adapter_rank else f"whole, by {settings.transfer}"
         note(f"vLLM samples as the actor does. Weights go to it {how}.")
+        is_tied = getattr(actor.module.transformer.config, "tie_word_embeddings", False)
+        if is_tied and engine.device.type == "cpu" and not config.actor.lora_rank:
+            note(_STALE_HEAD)
         yield backend
 
 

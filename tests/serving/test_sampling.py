@@ -31,7 +31,8 @@ pytestmark = pytest.mark.xdist_group("serving")
     ],
     ids=["ppo", "grpo", "rloo", "merged"],
 )
-def test_each_step_is_sampled_by_the_weights_that_it_trains(world, server, tmp_path, settings):
+def test_each_step_is_sampled_by_the_weights_that_it_trains(world, server, tmp_path, caplog, settings):
+    caplog.set_level("INFO", "rlhf")
     server.restart(world / "actor", "--enable-sleep-mode")
     result = rlhf.train(server.config(world, tmp_path, "actor.learning_rate=1e-3", *settings))
     noise = 0.1 if "train.dtype=bf16" in settings else 1e-4
@@ -41,6 +42,7 @@ def test_each_step_is_sampled_by_the_weights_that_it_trains(world, server, tmp_p
     assert not (left["adapters"] or left["is_asleep"] or list(tmp_path.glob(".vllm*")))
     assert bool(server.asked("/sleep")) == ("vllm.sleep=true" in settings)
     assert bool(server.asked("/collective_rpc")) != ("actor.lora_rank=4" in settings)
+    assert ("does not reload an output head" in caplog.text) != ("lora_rank" in str(settings))
 
 
 def test_weights_are_announced_as_they_would_be_sent_by_nccl(world, server, tmp_path, monkeypatch):
