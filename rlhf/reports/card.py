@@ -14,7 +14,7 @@ _OF_THE_MACHINE = ("output_dir", "log", "checkpoint", "vllm")
 _LOCATIONS = ("model", "function", "path", "held_out_path")
 _STOPPED = "A guard stopped the run for that. These weights are from before: the last that it admitted."
 _JUDGED = "The judge reads the form of the answers against the starting model's. It does not check that they"
-_FINE_TUNED = "That verdict is by the loss. Nothing has read the answers, or checked that they"
+_FINE_TUNED = "That verdict is by the loss, and at most the form of some answers. Nothing checks that they"
 _ADAPTER_IN_4_BITS = (
     "It was trained and judged on a base in 4 bits, and is that model only on such a base (bitsandbytes' "
     "NF4, unless the base is stored in 4 bits): on the 16-bit base it is another, which was not judged."
