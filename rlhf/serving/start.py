@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 from zlib import crc32
@@ -46,6 +46,7 @@ _STALE_HEAD = (
 )
 
 
+@contextmanager
 def backend_for(
     config: Config,
     engine: Engine,
@@ -53,22 +54,11 @@ def backend_for(
     sampler: Sampler,
     prompts: PromptSet,
     note: Callable[[str], None],
-) -> AbstractContextManager[Backend]:
+) -> Iterator[Backend]:
     """The actor has to hold its starting weights. Collective."""
     if config.generation.engine == "builtin":
-        return nullcontext(sampler.backend)
-    return _serving(config, engine, actor, sampler, prompts, note)
-
-
-@contextmanager
-def _serving(
-    config: Config,
-    engine: Engine,
-    actor: Learner,
-    sampler: Sampler,
-    prompts: PromptSet,
-    note: Callable[[str], None],
-) -> Iterator[Backend]:
+        yield sampler.backend
+        return
     folder = Path(config.output_dir or ".")
     ranks, settings, vocabulary = engine.ranks, config.vllm, sampler.vocabulary
     needs, starts = _needs(config, engine, actor, prompts), not config.generation.urls

@@ -93,16 +93,11 @@ def _name_base(adapter: Path, start: str) -> None:
     base = str(settings["base_model_name_or_path"])
     if Path(start).is_dir():
         base = files.adapter_base(start) or start
-    elif _is_gone(base):
+    elif origin.is_gone(base):
         base = start
-    if _is_gone(base):
-        raise InputError(f"The model {base} is not there. If it has moved, add actor.model=NEW_PATH.")
+    origin.require_model(base, "actor.model")
     settings["base_model_name_or_path"] = files.name_and_revision(base)[0]
     path.write_text(json.dumps(settings, indent=2))
-
-
-def _is_gone(model: str) -> bool:
-    return Path(model).is_absolute() and not Path(model).exists()
 
 
 def _outcome_of_run(run: StoredRun) -> dict[str, Any]:

@@ -149,9 +149,18 @@ def require_models(config: Config, overridden_as: Mapping[str, str] | None = Non
     if config.task == "rl":
         models["reward.model"] = config.reward.model
     for key, location in models.items():
-        if location and Path(location).is_absolute() and not Path(location).exists():
-            override = (overridden_as or {}).get(key, key)
-            raise InputError(f"The model {location} is not there. If it has moved, add {override}=NEW_PATH.")
+        if location:
+            require_model(location, (overridden_as or {}).get(key, key))
+
+
+def require_model(location: str, key: str) -> None:
+    if is_gone(location):
+        raise InputError(f"The model {location} is not there. If it has moved, add {key}=NEW_PATH.")
+
+
+def is_gone(location: str) -> bool:
+    """A hub id never is."""
+    return Path(location).is_absolute() and not Path(location).exists()
 
 
 def _has_only_moved(name: str, saved: dict[str, Any], now: dict[str, Any]) -> bool:

@@ -18,10 +18,10 @@ from rlhf.guards import limits
 from rlhf.guards.measures import Expected, Survey
 from rlhf.guards.reading import AnswerStats, Reading
 from rlhf.models import files
+from rlhf.models.room import RUN_ON_TOKENS
 from rlhf.rollout.content import Vocabulary
 from rlhf.rollout.sampler import Sampler
 
-_RUN_ON_TOKENS = 32
 _SHOWN_CHARACTERS = 80
 
 
@@ -54,7 +54,7 @@ def poor_answers(
     asked = [each for each in taught if not each.is_plain_text]
     actor.make_room()
     answers, greedy = sampler.sampled_and_greedy(
-        actor, prompts, Stream.EVALUATION, 0, [each.prompt for each in asked], _RUN_ON_TOKENS
+        actor, prompts, Stream.EVALUATION, 0, [each.prompt for each in asked], RUN_ON_TOKENS
     )
     own = Survey(sampler.gathered(prompts, answers, [], False, sampler.unaided).readings, greedy)
     usual = Survey(*([_reading(each, vocabulary, limit) for each in group] for group in (taught, asked)))
