@@ -16,10 +16,10 @@ _MADE_BY_A_RUN = re.compile(r"(?<![^/])(from_memory/[^/]+|1-sft/actor|2-reward/r
 
 def is_stored_config(path: Path) -> bool:
     """Whether a run wrote it into its own folder."""
-    return path.name == "config.yaml" and is_run_folder(path.parent)
+    return path.name == "config.yaml" and holds_a_run(path.parent)
 
 
-def is_run_folder(folder: Path) -> bool:
+def holds_a_run(folder: Path) -> bool:
     """Any one of its files may have been deleted. A project's folder may hold one of the same name."""
     logs = (folder / name for name in ("metrics.jsonl", "events.jsonl", "result.json"))
     has_logs = (folder / "reference.json").is_file() and any(map(Path.is_file, logs))

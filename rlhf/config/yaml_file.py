@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from rlhf.config.paths import anchored
-from rlhf.config.relocation import Relocation, is_run_folder, is_stored_config
+from rlhf.config.relocation import Relocation, holds_a_run, is_stored_config
 from rlhf.config.reward import REWARD_KINDS
 from rlhf.config.schema import Config
 from rlhf.core.decoding import TextFile
@@ -74,7 +74,7 @@ def load_config(path: str | PathLike[str], overrides: Overrides = (), resume: bo
     folder, changes = Path(path).parent, by_key(overrides)
     config = anchored(with_overrides(read_settings(path), changes), [Path.cwd(), folder])
     named = config.output_dir if resume and "output_dir" not in changes else None
-    if named and Path(named).expanduser().resolve() != folder.resolve() and is_run_folder(folder):
+    if named and Path(named).expanduser().resolve() != folder.resolve() and holds_a_run(folder):
         raise InputError(
             f"{path} lies in one run's folder, and its output_dir names another. Say which to resume: "
             f"add output_dir={folder} or output_dir={named}."

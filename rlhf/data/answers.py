@@ -18,6 +18,7 @@ from rlhf.data.columns import (
     CLEAR_NAMES,
     CONVERSATION_NAMES,
     ROWS_TO_RECOGNISE,
+    listing,
     plain_name,
     prompt_column,
 )
@@ -125,10 +126,9 @@ class _Columns:
         self._prompt_names = (self.main,) if column else (self.main, *CLEAR_NAMES)
         self._answer_names = (plain_name(answer_column),) if answer_column else ANSWER_NAMES
         plain = set(map(plain_name, found)) - {self.main} | ({"chosen"} & {self.main})
-        listed = ", ".join(repr(name[:40]) for name in list(found)[:20])
         if stage == "reward" and not plain >= set(_PAIR_NAMES):
             raise InputError(
-                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; found {listed}. "
+                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; found {listing(found)}. "
                 "For other names, set data.chosen_column and data.rejected_column."
             )
         has_answers = not plain.isdisjoint(self._answer_names)
@@ -137,7 +137,8 @@ class _Columns:
         if not has_answers and (answer_column or not (has_turns or self._is_plain_text)):
             wanted = f"'{answer_column}'" if answer_column else "'completion', 'chosen', 'messages' or 'text'"
             raise InputError(
-                f"{place}: no column of answers. Expected {wanted}; found {listed}. Set data.answer_column."
+                f"{place}: no column of answers. Expected {wanted}; found {listing(found)}. "
+                "Set data.answer_column."
             )
         self._has_prompts = not all(
             cells.is_empty(value)

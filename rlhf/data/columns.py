@@ -19,15 +19,21 @@ def plain_name(name: str) -> str:
     return "_".join(name.casefold().split())
 
 
+def listing(columns: Iterable[str]) -> str:
+    """For a message. A file with no header has whole prompts for names, so they are cut."""
+    return ", ".join(repr(name[:40]) for name in list(columns)[:20]) or "none"
+
+
 def prompt_column(columns: Iterable[str], chosen: str | None, place: str) -> str:
     """The plain name of the prompt's column: the one the user chose, or one that is recognised."""
     found = list(columns)
     plain = {plain_name(name) for name in found}
-    listed = ", ".join(repr(name[:40]) for name in found[:20]) or "none"
     if chosen is not None:
         if plain_name(chosen) in plain:
             return plain_name(chosen)
-        raise InputError(f"{place}: no column '{chosen}'. The columns are {listed}. Set data.column to one.")
+        raise InputError(
+            f"{place}: no column '{chosen}'. The columns are {listing(found)}. Set data.column to one."
+        )
     if clear := next((name for name in CLEAR_NAMES if name in plain), None):
         return clear
     loose = [name for name in LOOSE_NAMES if name in plain]
@@ -41,6 +47,6 @@ def prompt_column(columns: Iterable[str], chosen: str | None, place: str) -> str
         return "chosen"
     raise InputError(
         f"{place}: no prompt column. Expected 'prompt', 'messages', 'conversations', 'instruction', "
-        f"'question', 'text', or 'chosen' with 'rejected'; found {listed}. "
+        f"'question', 'text', or 'chosen' with 'rejected'; found {listing(found)}. "
         "Set data.column, or add a header that names the column 'prompt'."
     )

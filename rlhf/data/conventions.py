@@ -8,7 +8,7 @@ from rlhf.config.data import DataConfig
 from rlhf.config.pipeline import Stage
 from rlhf.core.errors import InputError
 from rlhf.data import cells
-from rlhf.data.columns import ANSWER_NAMES, CLEAR_NAMES, PROMPT_NAMES, ROWS_TO_RECOGNISE, plain_name
+from rlhf.data.columns import ANSWER_NAMES, CLEAR_NAMES, PROMPT_NAMES, ROWS_TO_RECOGNISE, listing, plain_name
 from rlhf.data.rows import Row
 from rlhf.data.turns import MIXED, WEIGHT_NAMES, weight_of
 
@@ -58,9 +58,8 @@ def _pair_columns(head: list[Row], config: DataConfig, stage: Stage, evaluates: 
         if name and plain_name(name) not in found:
             if stage == "rl" and evaluates:  # held-out prompts need no answers
                 return {}
-            listed = ", ".join(repr(key[:40]) for key in list(found.values())[:20])
             raise InputError(
-                f"{head[0].place}: no column '{name}'. The columns are {listed}. "
+                f"{head[0].place}: no column '{name}'. The columns are {listing(found.values())}. "
                 f"Set data.{side}_column to one."
             )
     if any(named.values()):

@@ -9,7 +9,7 @@ import pyarrow.compute
 
 from rlhf.config.data import SourceConfig
 from rlhf.core.errors import InputError
-from rlhf.data.columns import plain_name
+from rlhf.data.columns import listing, plain_name
 from rlhf.data.rows import Notes
 from rlhf.data.sources import Source
 
@@ -75,7 +75,7 @@ def _text_column(columns: Iterable[str], wanted: tuple[str, ...], place: str) ->
         if name in names:
             return names[name]
     raise InputError(
-        f"{place}: no column '{wanted[0]}'. The columns are {', '.join(map(repr, names.values()))}. "
+        f"{place}: no column '{wanted[0]}'. The columns are {listing(names.values())}. "
         "Set pretrain.column to one."
     )
 
