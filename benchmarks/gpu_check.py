@@ -39,10 +39,11 @@ def run_section(name: str, bench: Bench) -> bool:
     start, all_well = time.monotonic(), True
     try:
         for passed, line in SECTIONS[name](bench):
-            print("ok    " if passed else "FAILED", line, flush=True)
-            all_well &= passed
+            outcome = "not run" if passed is None else "ok" if passed else "FAILED"
+            print(f"{outcome:8}{line}", flush=True)
+            all_well &= outcome != "FAILED"
     except Exception:
-        print("FAILED", traceback.format_exc(limit=-12))
+        print("FAILED ", traceback.format_exc(limit=-12))
         all_well = False
     gc.collect()
     torch.cuda.empty_cache()

@@ -43,9 +43,9 @@ def _gradient_in_blocks(bench: Bench, length: int) -> tuple[bool, str]:
     return drift < 0.05, f"{length:,} tokens: the gradient in blocks is {drift:.1e} from that of whole logits"
 
 
-def qlora(bench: Bench) -> Iterator[tuple[bool, str]]:
+def qlora(bench: Bench) -> Iterator[tuple[bool | None, str]]:
     if importlib.util.find_spec("bitsandbytes") is None:
-        yield True, "not run: bitsandbytes is not installed"
+        yield None, "bitsandbytes is not installed"
         return
     for dtype in bench.dtypes:
         yield timed_steps(bench, "qwen-1.5b", dtype, [*_BRIEF, *LORA, "actor.quantize=nf4"], "QLoRA")

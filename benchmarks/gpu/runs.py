@@ -95,10 +95,10 @@ def recovery(bench: Bench) -> Iterator[tuple[bool, str]]:
     )
 
 
-def zero(bench: Bench) -> Iterator[tuple[bool, str]]:
+def zero(bench: Bench) -> Iterator[tuple[bool | None, str]]:
     """On every GPU of this machine, at OPT-350m's shape. At a rate of 0 the export must equal its start."""
     if importlib.util.find_spec("deepspeed") is None:
-        yield True, "not run: DeepSpeed is not installed"
+        yield None, "DeepSpeed is not installed"
         return
     for dtype, stage, rate in ((bench.dtypes[0], 3, 1e-5), (bench.dtypes[-1], 2, 0)):
         overrides = [f"train.dtype={dtype}", f"actor.zero_stage={stage}", f"critic.zero_stage={stage}"]

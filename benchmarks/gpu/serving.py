@@ -21,15 +21,15 @@ _SHORT = ["algorithm=grpo", "train.steps=3", "train.warmup_steps=0", "actor.lear
 _SHORT += ["guards.enabled=false", "guards.probe_answers=8", "generation.engine=vllm"]
 
 
-def vllm(bench: Bench) -> Iterator[tuple[bool, str]]:
+def vllm(bench: Bench) -> Iterator[tuple[bool | None, str]]:
     """A step ends only if the server has shown that it holds the new weights."""
     for name, own in _RUNS.items():
         config = with_overrides(bench.settings("vllm", "opt-350m"), [*_SHORT, *own, *bench.overrides])
         if not shutil.which(shlex.split(config.vllm.command)[0]):
-            yield True, f"not run: {name}, since there is no vLLM. Name it with vllm.command=PATH"
+            yield None, f"{name}, since there is no vLLM. Name it with vllm.command=PATH"
             continue
         if config.vllm.gpus and torch.cuda.device_count() < 2:
-            yield True, f"not run: {name}, which needs two GPUs"
+            yield None, f"{name}, which needs two GPUs"
             continue
         folder, trainer = Path(config.output_dir), assembled(config)
         with closing(trainer.task), closing(trainer.recorder):
