@@ -18,6 +18,7 @@ Effect = Literal["warn", "probe", "rollback", "stop"]
 CRITIC_LOSS_LIMIT = 200.0
 """Returns are in σ, so this is a value that is off by 20σ."""
 _LEAST_MEAN_WEIGHT = 0.5
+_SPARSE_ONE_IN = 64
 SHORT_IS_WANTED = "If short answers are wanted, set goal.answer_words, as in [1, 5]"
 _REPEATS_ARE_WANTED = "If repeats are wanted, set guards.warn_only to [repetition]"
 
@@ -52,9 +53,12 @@ def constant_reward(history: History, step: int) -> list[Finding]:
     signals = history.signals
     if len(signals) < 32:
         return []
-    usual, scores = median(signals), [score for score, _ in history.ranked] or signals
+    usual, scores = median(signals), [score for score, _ in history.ranked[-len(signals) :]] or signals
     others = [signal for signal in signals if not math.isclose(signal, usual, abs_tol=1e-6)]
-    if len(others) <= len(signals) // 32 and median(scores) == 0 and min(scores) >= 0:
+    if median(scores) == 0 and min(scores) >= 0:
+        # A model that is right once in 15 can learn, and often goes 32 answers with one success.
+        if len(signals) < _SPARSE_ONE_IN or len(others) > len(signals) // _SPARSE_ONE_IN:
+            return []
         seen = (
             f"{len(signals) - len(others)} of the last {len(signals)} answers got a reward of 0. "
             "The reward is too sparse to learn from: give partial credit, start with easier prompts, "

@@ -16,6 +16,8 @@ _CAUSES = {
     "not_learning": "its policy hardly moved (not_learning)",
     "dead_reward": "the reward, or a part of it, did not vary (dead_reward)",
 }
+_FAR_KL = 1.0
+"""Nats an answer: enough for a gain of over 1σ, had the policy moved the right way."""
 
 
 def describe_export(lead: str, chosen: Admitted, is_hacked: bool) -> str:
@@ -47,9 +49,19 @@ def describe_gain(
         causes.append("its steps were skipped, or undone for the faults in events.jsonl")
     if evaluation.gain.interval[1] < 0:
         causes.append("it did worse than the starting model")
-    why = f": {causes[0]}." if causes else ". More steps or a higher learning rate may help."
+    why = f": {causes[0]}." if causes else f". {_advice(evaluation)}"
     unsure = " that these answers can show" * (evaluation.gain.mean > 0)
     if habits:
         change = f"But it has changed: it is {Habit.from_json(habits[0])}."
         return f"{evaluation.statement} It gained nothing{unsure}{why} {change}"
     return f"{evaluation.statement} It learned nothing{unsure}{why}"
+
+
+def _advice(evaluation: Evaluation) -> str:
+    """A higher rate is for a policy that has not got far. One that has wandered needs less noise."""
+    if (kl := evaluation.row.get("kl", 0.0)) > _FAR_KL:
+        return (
+            f"It did move, by a KL of {kl:.1f} nats an answer, so a larger train.batch_size or a lower "
+            "learning rate may help."
+        )
+    return "More steps or a higher learning rate may help."

@@ -68,6 +68,19 @@ def test_a_reward_that_is_nearly_always_zero_is_sparse_and_not_solved(scores, wo
     assert ("solved" in event.message) != ("sparse" in event.message)
 
 
+def test_a_task_that_is_solved_at_a_stroke_is_not_called_too_sparse():
+    batches = [[1.0] + [0.0] * 15] * 6 + [[1.0] * 16] * 4
+    (event,), _ = watch(monitor_for(), [{"signals": b, "ranked": [(s, "") for s in b]} for b in batches])
+    assert "solved" in event.message
+
+
+@pytest.mark.parametrize("successes", [(0, 0, 3, 5), (1, 0, 4, 7), (1, 0, 1, 0)])
+def test_a_slow_start_is_not_called_too_sparse(successes):
+    batches = [[1.0] * count + [0.0] * (16 - count) for count in successes]
+    events, _ = watch(monitor_for(), [{"signals": b, "ranked": [(s, "") for s in b]} for b in batches])
+    assert not events
+
+
 @pytest.mark.parametrize(
     ("held", "fault", "setting"),
     [

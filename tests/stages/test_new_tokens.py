@@ -85,6 +85,7 @@ def test_a_model_that_never_stops_is_not_called_healthy(world, moods, tmp_path):
     assert result.evaluation["learned"] and (result.verdict, result.exit_code) == ("poor answers", 0)
     assert "do not end" in result.message and "healthy" not in result.message
     assert rlhf.export(tmp_path / "run", tmp_path / "out", step=30)["verdict"] == "poor answers"
+    assert "That verdict is by the loss" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_a_model_that_says_nothing_is_not_called_healthy(world, pairs, tmp_path):
