@@ -128,8 +128,9 @@ class _Columns:
         plain = set(map(plain_name, found)) - {self.main} | ({"chosen"} & {self.main})
         if stage == "reward" and not plain >= set(_PAIR_NAMES):
             raise InputError(
-                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; found {listing(found)}. "
-                "For other names, set data.chosen_column and data.rejected_column."
+                f"{place}: preference pairs need the columns 'chosen' and 'rejected'; "
+                f"found {listing(found)}. For other names, set data.chosen_column and "
+                "data.rejected_column."
             )
         has_answers = not plain.isdisjoint(self._answer_names)
         self._is_plain_text = not has_answers and bool(column or self.main == "text")
