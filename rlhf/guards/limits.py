@@ -34,7 +34,9 @@ LIMITS: dict[Measure, Limit] = {
     measures.same: Limit("mode_collapse", 0.55, 0.55, "{:.0%} of {} are nearly the same"),
     measures.identical: Limit("mode_collapse", None, 0.5, "{:.0%} of {} are one and the same"),
     measures.unfinished: Limit("no_stop", None, 0.5, "{:.0%} of {} do not end, even past the length limit"),
-    measures.surprise: Limit("gibberish", 0.45, None, "The surprise of the {1} is {0:.2f} nats a token"),
+    measures.surprise: Limit(
+        "gibberish", 0.45, None, "The surprise of the {1} is {0:.2f} nats a token (shuffled words: about 2)"
+    ),
     measures.irrelevant: Limit("off_topic", 0.9, None, "The {1} have lost {0:.0%} of their relevance"),
     measures.certain: Limit("entropy_collapse", 0.9, None, "The {1} have lost {0:.0%} of their entropy"),
     measures.kl: Limit("kl_blowup", 6.0, None, "The KL of the {1} is {0:.1f} times its target"),
@@ -154,7 +156,7 @@ def symptom(measure: Measure, own: Estimate, usual: Estimate, is_greedy: bool = 
     limit = LIMITS[measure]
     excused = min(max(usual.mean, 0.0), 1.0 if is_greedy else _MOST_EXCUSED.get(measure, 1.0))
     room = ((limit.greedy if is_greedy else limit.sampled) or math.inf) * max(1 - excused, _LEAST_LEFT)
-    seen = _seen(measure, own, is_greedy) + f" (reference: {usual.mean:.0%})" * (measure not in _RELATIVE)
+    seen = _seen(measure, own, usual, is_greedy)
     # A lone prompt's greedy answer is no sample: it is all that there is.
     error = 0.0 if is_greedy and own.count == 1 else math.hypot(own.error, usual.error)
     return Symptom(limit.kind, seen, (own.mean - excused) / room, error / room, is_greedy)
@@ -167,7 +169,7 @@ def inherited_faults(actor: Survey, reference: Survey, expected: Expected) -> li
         if poor := _POOR.get(measure):
             own, usual = (measure(group, expected) for group in (answers, usual_answers))
             if own and usual and own.mean > poor and usual.mean > poor / 2:
-                faults.append(_seen(measure, own, is_greedy))
+                faults.append(_seen(measure, own, usual, is_greedy))
     return faults
 
 
@@ -204,8 +206,9 @@ def _are_few_words(answers: Answers) -> bool:
     return median(len(answer.words) for answer in answers) < FEW_WORDS
 
 
-def _seen(measure: Measure, own: Estimate, is_greedy: bool) -> str:
-    return LIMITS[measure].seen.format(own.mean, "greedy answers" if is_greedy else "answers")
+def _seen(measure: Measure, own: Estimate, usual: Estimate, is_greedy: bool) -> str:
+    seen = LIMITS[measure].seen.format(own.mean, "greedy answers" if is_greedy else "answers")
+    return seen if measure in _RELATIVE else f"{seen} (reference: {usual.mean:.0%})"
 
 
 def _findings(found: Sequence[Symptom], step: int) -> list[Finding]:

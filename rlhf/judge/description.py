@@ -28,11 +28,13 @@ def describe(actor: Survey, reference: Survey, expected: Expected) -> dict[str, 
 
 def poor_start_cause(config: Config, tokenizer: Any) -> str:
     """The likely cause of faults that the starting model has already."""
-    opening = f"The starting model '{config.reference.model or config.actor.model}' answers much like this."
+    opening = f"The starting model '{config.reference.model or config.actor.model}' has this fault too."
     if not tokenizer.chat_template:
         return (
             f"{opening} It has no chat template, so it may be a base model, which only continues text. Start "
-            "from a fine-tuned model, or write prompts that end where an answer plainly begins."
+            "from a fine-tuned model, or write prompts that end where an answer plainly begins. Greedy "
+            "answers are read past the length limit: if only their start matters, end them with "
+            "generation.stop_strings."
         )
     if not config.data.chat_template:
         return f"{opening} Its prompts lack its chat template: set data.chat_template to true."

@@ -45,7 +45,9 @@ def describe_gain(
     if evaluation.gain is None or evaluation.has_learned:
         return evaluation.statement
     causes = [cause for kind, cause in _CAUSES.items() if has_warned(kind)]
-    if lost_steps:
+    if lost_steps and has_warned("reward_prefers_degenerate"):
+        causes.append("its steps were undone, and its reward pays more for junk than for real answers")
+    elif lost_steps:
         causes.append("its steps were skipped, or undone for the faults in events.jsonl")
     if evaluation.gain.interval[1] < 0:
         causes.append("it did worse than the starting model")

@@ -76,7 +76,7 @@ def audit_answers(
     verdict = limits.judge(*surveys, expected, 0, config.guards.warn_only)
     if not verdict.findings and (faults := limits.inherited_faults(*surveys, expected)):
         verdict.warnings.append(
-            Finding("poor_start", 0, f"{', and '.join(faults)}. Those in {before} are much alike.")
+            Finding("poor_start", 0, f"{', and '.join(faults)}. Those in {before} have this fault too.")
         )
     reading = describe(*surveys, expected)
     for side in ("actor", "reference"):

@@ -124,6 +124,7 @@ def test_a_bad_reference_leaves_room_to_get_worse_and_is_named():
     assert kinds(survey(1, greedy=looping(0.9)), poor) == {"repetition"}
     (fault,) = limits.inherited_faults(poor, poor, Expected(poor.sampled))
     assert "of greedy answers is said over again" in fault
+    assert "(reference: " in fault
     assert limits.inherited_faults(survey(1), poor, Expected(poor.sampled)) == []
 
 
