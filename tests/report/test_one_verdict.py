@@ -61,7 +61,8 @@ def runs(world, tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdicts")
     return {
         "sound": paid_for_a_word(world, folder / "sound", "goal.habits=[gladly]"),
-        "hacked": paid_for_a_word(world, folder / "hacked"),
+        # Far enough that a dozen prompts show the habit, however this CPU rounds.
+        "hacked": paid_for_a_word(world, folder / "hacked", "actor.learning_rate=6e-4"),
         "blended": blended(world, folder / "blended"),
         "stopped": stopped(world, folder / "stopped"),
     }
